@@ -1,0 +1,137 @@
+//! `malloc` and its family.
+
+use super::Next;
+
+pub(super) static ALL: [&Next; 14] = [
+    &FIRST_MEMALIGN,
+    &FIRST_REALLOC,
+    &FIRST_FREE,
+    &malloc::NEXT,
+    &calloc::NEXT,
+    &memalign::NEXT,
+    &aligned_alloc::NEXT,
+    &valloc::NEXT,
+    &pvalloc::NEXT,
+    &posix_memalign::NEXT,
+    &realloc::NEXT,
+    &free::NEXT,
+    &free_sized::NEXT,
+    &free_aligned_sized::NEXT,
+];
+
+// Stand-ins go to the program's own definitions if it has any, as libc's functions would.
+pub(super) static FIRST_MEMALIGN: Next = Next::first("memalign");
+static FIRST_REALLOC: Next = Next::first("realloc");
+pub(super) static FIRST_FREE: Next = Next::first("free");
+
+macro_rules! allocating_hook {
+    ($name:ident, ($($argument:ident),*), $size:expr) => {
+        pub mod $name {
+            next_definition!(stringify!($name), ($($argument),*), 0);
+            counting_function!(
+                #[cfg_attr(feature = "preload", unsafe(export_name = stringify!($name)))]
+                hook, ($($argument),*), $size
+            );
+        }
+    };
+}
+
+allocating_hook!(malloc, (size), size);
+// A product that wraps makes the real call fail, and no block is recorded.
+allocating_hook!(calloc, (count, size), count.wrapping_mul(size));
+allocating_hook!(memalign, (alignment, size), size);
+allocating_hook!(aligned_alloc, (alignment, size), size);
+allocating_hook!(valloc, (size), size);
+allocating_hook!(pvalloc, (size), size);
+
+freeing_hook!(free, "free", (block));
+freeing_hook!(free_sized, "free_sized", (block, size));
+freeing_hook!(free_aligned_sized, "free_aligned_sized", (block, alignment, size));
+
+pub mod posix_memalign {
+    use crate::{arch, recorder};
+
+    next_definition!("posix_memalign", (place, alignment, size), libc::ENOMEM as usize);
+
+    /// # Safety
+    /// As for `posix_memalign`.
+    #[cfg_attr(feature = "preload", unsafe(export_name = "posix_memalign"))]
+    pub unsafe extern "C" fn hook(place: usize, alignment: usize, size: usize) -> usize {
+        // SAFETY: by the caller.
+        unsafe {
+            if arch::count_down(size) {
+                expired(place, alignment, size)
+            } else {
+                next()(place, alignment, size)
+            }
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    unsafe extern "C" fn expired(place: usize, alignment: usize, size: usize) -> usize {
+        let mut status = 0;
+        // SAFETY: by the hook's caller. On success the real function has stored the block in `place`.
+        recorder::allocate(size, || unsafe {
+            status = next()(place, alignment, size);
+            if status as libc::c_int == 0 { *(place as *const usize) } else { 0 }
+        });
+        status
+    }
+}
+
+/// A successful `realloc` counts as a free, and an allocation of the whole new size.
+pub mod realloc {
+    use crate::per_image::PER_IMAGE;
+    use crate::recorder::{self, Held};
+
+    next_definition!("realloc", (block, size), 0);
+
+    /// # Safety
+    /// As for `realloc`.
+    #[cfg_attr(feature = "preload", unsafe(export_name = "realloc"))]
+    pub unsafe extern "C" fn hook(block: usize, size: usize) -> usize {
+        // SAFETY: by the caller.
+        unsafe {
+            if crate::arch::count_down(size) {
+                expired(block, size)
+            } else if PER_IMAGE.filter.may_hold(block) {
+                resize(block, size)
+            } else {
+                next()(block, size)
+            }
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    unsafe extern "C" fn expired(block: usize, size: usize) -> usize {
+        // SAFETY: by the hook's caller.
+        recorder::allocate(size, || unsafe { resize(block, size) })
+    }
+
+    #[cold]
+    #[inline(never)]
+    unsafe extern "C" fn resize(block: usize, size: usize) -> usize {
+        let held = Held::take(block);
+        // SAFETY: by the hook's caller.
+        let resized = unsafe { next()(block, size) };
+        match held {
+            Some(held) if resized == 0 && size != 0 => held.put_back(),
+            Some(held) => held.report_freed(),
+            None => {}
+        }
+        resized
+    }
+}
+
+/// glibc's own goes through `realloc` and mimalloc's does not, so ours does the job itself and the
+/// block is counted once.
+///
+/// # Safety
+/// As for `reallocarray`.
+#[cfg_attr(feature = "preload", unsafe(no_mangle))]
+pub unsafe extern "C" fn reallocarray(block: usize, count: usize, size: usize) -> usize {
+    // SAFETY: by the caller. No allocator can supply `usize::MAX` bytes, so an overflow gives `ENOMEM`.
+    unsafe { FIRST_REALLOC.call(block, count.saturating_mul(size)) }
+}

@@ -1,0 +1,172 @@
+//! The functions that the shim exports.
+//!
+//! Each forwards to the next definition of its own name, so the host keeps its allocator. Every
+//! argument and result here is an integer or a pointer, and is passed on as a machine word.
+//!
+//! An unsampled call ends in a jump. A sampled one has frames of ours below the real allocator, through
+//! which `bad_alloc` and thread cancellation unwind: they hold nothing, and have unwind tables.
+
+/// Declares `NEXT`, the next definition of `$symbol`, in the enclosing module, with `next()` to call it.
+/// `$missing` stands in if there is none.
+macro_rules! next_definition {
+    ($symbol:expr, ($($argument:ident),*), $missing:expr) => {
+        type Function = unsafe extern "C" fn($($argument: usize),*) -> usize;
+
+        pub(in crate::hooks) static NEXT: crate::hooks::Next =
+            crate::hooks::Next::new($symbol, first_call as *mut (), missing as *mut ());
+
+        /// The loader may allocate before our constructor has run.
+        unsafe extern "C" fn first_call($($argument: usize),*) -> usize {
+            NEXT.resolve();
+            // SAFETY: the hook's caller meant these arguments for this function.
+            unsafe { next()($($argument),*) }
+        }
+
+        #[allow(unused_variables, unused_unsafe, reason = "most stand-ins need few of the arguments")]
+        unsafe extern "C" fn missing($($argument: usize),*) -> usize {
+            // SAFETY: each stand-in does what the missing function would, by way of another one.
+            unsafe { $missing }
+        }
+
+        #[inline(always)]
+        fn next() -> Function {
+            // SAFETY: `NEXT` holds one of the two functions above, or a definition of the same symbol.
+            unsafe { core::mem::transmute::<*mut (), Function>(NEXT.get()) }
+        }
+    };
+}
+
+/// Defines a module with a hook that reports its first argument as freed.
+macro_rules! freeing_hook {
+    ($module:ident, $symbol:expr, ($block:ident $(, $argument:ident)*)) => {
+        pub mod $module {
+            next_definition!($symbol, ($block $(, $argument)*), crate::hooks::c::FIRST_FREE.call($block, 0));
+
+            /// # Safety
+            /// As for the function that it stands in for.
+            #[cfg_attr(feature = "preload", unsafe(export_name = $symbol))]
+            pub unsafe extern "C" fn hook($block: usize $(, $argument: usize)*) -> usize {
+                // SAFETY: by the caller.
+                unsafe {
+                    if crate::per_image::PER_IMAGE.filter.may_hold($block) {
+                        return maybe_sampled($block $(, $argument)*);
+                    }
+                    next()($block $(, $argument)*)
+                }
+            }
+
+            #[cold]
+            #[inline(never)]
+            unsafe extern "C" fn maybe_sampled($block: usize $(, $argument: usize)*) -> usize {
+                crate::recorder::release($block);
+                // SAFETY: by the hook's caller.
+                unsafe { next()($block $(, $argument)*) }
+            }
+        }
+    };
+}
+
+/// Defines `$name`, which calls `next()` and counts the block that it returns as `$size` bytes.
+macro_rules! counting_function {
+    ($(#[$attribute:meta])* $name:ident, ($($argument:ident),*), $size:expr) => {
+        /// # Safety
+        /// As for the function that it stands in for.
+        $(#[$attribute])*
+        pub unsafe extern "C" fn $name($($argument: usize),*) -> usize {
+            #[cold]
+            #[inline(never)]
+            unsafe extern "C" fn expired($($argument: usize),*) -> usize {
+                // SAFETY: by the hook's caller.
+                crate::recorder::allocate($size, || unsafe { next()($($argument),*) })
+            }
+
+            // SAFETY: by the caller.
+            unsafe {
+                if crate::arch::count_down($size) {
+                    return expired($($argument),*);
+                }
+                next()($($argument),*)
+            }
+        }
+    };
+}
+
+pub mod c;
+pub mod cxx;
+pub mod seccomp;
+
+use core::ptr::null_mut;
+use core::sync::atomic::AtomicPtr;
+use core::sync::atomic::Ordering::Relaxed;
+
+use crate::linker;
+use crate::sandbox::Permit;
+
+/// The function that a hook forwards to.
+struct Next {
+    function: AtomicPtr<()>,
+    symbol: &'static str,
+    find: fn(&[u8]) -> Option<usize>,
+    missing: AtomicPtr<()>,
+}
+
+impl Next {
+    /// The definition after ours. It is `first_call` until it is resolved, and `missing` if there is none.
+    const fn new(symbol: &'static str, first_call: *mut (), missing: *mut ()) -> Self {
+        Self {
+            function: AtomicPtr::new(first_call),
+            symbol,
+            find: linker::find_next,
+            missing: AtomicPtr::new(missing),
+        }
+    }
+
+    /// The definition that the program itself calls. There is one, since we define the symbol too.
+    const fn first(symbol: &'static str) -> Self {
+        Self { find: linker::find, ..Self::new(symbol, null_mut(), null_mut()) }
+    }
+
+    #[inline(always)]
+    fn get(&self) -> *mut () {
+        self.function.load(Relaxed)
+    }
+
+    /// For one that has no `first_call`.
+    fn resolved(&self) -> *mut () {
+        if self.get().is_null() {
+            self.resolve();
+        }
+        self.get()
+    }
+
+    /// # Safety
+    /// The function must take these arguments, or only the first.
+    unsafe fn call(&self, first: usize, second: usize) -> usize {
+        // SAFETY: by the caller.
+        unsafe {
+            core::mem::transmute::<*mut (), unsafe extern "C" fn(usize, usize) -> usize>(self.resolved())(
+                first, second,
+            )
+        }
+    }
+
+    fn resolve(&self) {
+        let found = (self.find)(self.symbol.as_bytes());
+        self.function.store(found.map_or(self.missing.load(Relaxed), |address| address as *mut ()), Relaxed);
+    }
+
+    fn is_missing(&self) -> bool {
+        self.get() == self.missing.load(Relaxed)
+    }
+}
+
+/// Finds every next definition, while no thread can be loading or unloading a library.
+pub(crate) fn resolve(permit: &Permit) {
+    c::ALL.iter().chain(&cxx::ALL).chain(&seccomp::ALL).for_each(|next| next.resolve());
+    // A C program may load a C++ plugin later, whose own `operator new` is not in our sight and must be
+    // the one that runs. It calls `malloc`, so nothing is missed.
+    linker::withdraw(
+        permit,
+        cxx::ALL.iter().filter(|next| next.is_missing()).map(|next| next.symbol.as_bytes()),
+    );
+}

@@ -1,0 +1,71 @@
+//! `libheapshim.so`: samples a program's allocations, unwinds their stacks and reports them.
+//!
+//! The shim is a guest in somebody else's process, and these rules hold in all of it:
+//!
+//! - It takes no lock, and calls nothing in libc that does or that allocates. So a hook cannot come
+//!   back into itself, and needs no recursion guard.
+//! - It makes system calls itself ([`sys`]), which leaves `errno` alone and is no cancellation point.
+//!   After start-up it makes them only under a [`sandbox::Permit`].
+//! - It holds nothing across a call into the real allocator that an exception could leave behind.
+//! - It has no thread, signal handler or output, and it does not panic. On trouble it stops recording.
+//!
+//! Without the `preload` feature this is an ordinary library that exports and hooks nothing.
+
+#![no_std]
+#![cfg_attr(
+    not(test),
+    deny(clippy::indexing_slicing, clippy::unwrap_used, clippy::expect_used, clippy::panic)
+)]
+
+extern crate alloc;
+
+#[cfg(not(all(target_os = "linux", target_arch = "x86_64")))]
+compile_error!("the shim supports only Linux on x86-64");
+
+mod clock;
+mod connect;
+mod filter;
+pub mod hooks;
+pub mod lifecycle;
+mod linker;
+mod per_image;
+mod pool;
+mod procfs;
+mod recorder;
+mod recording;
+mod sampler;
+mod sandbox;
+mod set_once;
+mod settings;
+mod socket;
+mod sys;
+mod thread;
+pub mod unwind;
+mod x86_64;
+
+use x86_64 as arch;
+
+#[cfg(feature = "preload")]
+mod standalone {
+    use crate::unwind::workshop;
+
+    #[link(name = "c")]
+    unsafe extern "C" {}
+
+    #[global_allocator]
+    static ALLOCATOR: workshop::Arena = workshop::Arena;
+
+    /// Only the parsers of unwind tables can panic, and they run in a workshop.
+    #[panic_handler]
+    fn panic(_: &core::panic::PanicInfo) -> ! {
+        workshop::abandon()
+    }
+
+    #[used]
+    #[unsafe(link_section = ".init_array")]
+    static CONSTRUCTOR: crate::lifecycle::Constructor = crate::lifecycle::start;
+
+    #[used]
+    #[unsafe(link_section = ".fini_array")]
+    static DESTRUCTOR: extern "C" fn() = crate::lifecycle::finish;
+}

@@ -1,0 +1,109 @@
+//! What the environment and the command line said at start-up. Forks go by the same copy.
+
+use core::ffi::CStr;
+
+use heapd_wire::hello::MAX_CMDLINE_BYTES;
+use heapd_wire::sampling::{DEFAULT_INTERVAL_BYTES, MAX_INTERVAL_BYTES};
+use heapd_wire::shared::Layout;
+use heapd_wire::{SYSTEM_SOCKET, USER_SOCKET};
+
+use crate::procfs::number;
+use crate::set_once::SetOnce;
+
+pub static SETTINGS: SetOnce<Settings> = SetOnce::new();
+
+pub struct Settings {
+    /// Where to look for the daemon, in order.
+    pub sockets: [Option<SocketAddress>; 2],
+    pub interval_bytes: u64,
+    pub layout: Layout,
+    pub seed: Option<u64>,
+    pub token: u64,
+    /// Hold the host while the daemon catches up, rather than drop samples.
+    pub wait: bool,
+    pub trusted_filters: Option<u64>,
+    pub bad_setting: bool,
+    pub cmdline: Text<MAX_CMDLINE_BYTES>,
+}
+
+impl Settings {
+    pub fn read<'a>(
+        arguments: impl Iterator<Item = &'a CStr>,
+        environment: impl Iterator<Item = &'a CStr> + Clone,
+    ) -> Self {
+        let variable = |name: &str| {
+            let mut entries = environment.clone().map(CStr::to_bytes);
+            entries
+                .find_map(|entry| entry.strip_prefix(name.as_bytes())?.strip_prefix(b"="))
+                .filter(|text| !text.is_empty())
+        };
+        let sockets = match variable("HEAPD_SOCKET") {
+            Some(path) => [SocketAddress::new(&[path]), None],
+            None => [
+                variable("XDG_RUNTIME_DIR")
+                    .and_then(|dir| SocketAddress::new(&[dir, b"/", USER_SOCKET.as_bytes()])),
+                SocketAddress::new(&[SYSTEM_SOCKET.as_bytes()]),
+            ],
+        };
+        let interval_bytes = variable("HEAPSHIM_INTERVAL").map_or(Some(DEFAULT_INTERVAL_BYTES), |text| {
+            heapd_wire::size::parse(text).filter(|bytes| (1..=MAX_INTERVAL_BYTES).contains(bytes))
+        });
+        let transport = variable("HEAPSHIM_TRANSPORT").unwrap_or(b"ring");
+        let bad_setting = interval_bytes.is_none() || !matches!(transport, b"ring" | b"socket");
+        let interval_bytes = interval_bytes.unwrap_or(DEFAULT_INTERVAL_BYTES);
+        let layout = Layout::for_interval(interval_bytes);
+        Self {
+            sockets,
+            interval_bytes,
+            layout: if transport == b"socket" { layout.without_ring() } else { layout },
+            seed: variable("HEAPSHIM_SEED").and_then(number),
+            token: variable("HEAPSHIM_TOKEN").and_then(number).unwrap_or(0),
+            wait: variable("HEAPSHIM_WAIT") == Some(b"1"),
+            trusted_filters: variable("HEAPSHIM_TRUSTED_FILTERS").and_then(number),
+            bad_setting,
+            cmdline: Text::join(arguments.map(CStr::to_bytes_with_nul)),
+        }
+    }
+}
+
+/// Up to `N` bytes. What does not fit is cut off.
+pub struct Text<const N: usize> {
+    bytes: [u8; N],
+    length: usize,
+}
+
+impl<const N: usize> Text<N> {
+    pub fn join<'a>(parts: impl IntoIterator<Item = &'a [u8]>) -> Self {
+        let mut bytes = [0; N];
+        let length =
+            bytes.iter_mut().zip(parts.into_iter().flatten()).map(|(place, &byte)| *place = byte).count();
+        Self { bytes, length }
+    }
+
+    pub fn as_bytes(&self) -> &[u8] {
+        self.bytes.get(..self.length).unwrap_or_default()
+    }
+}
+
+/// A `sockaddr_un`. A name that starts with `@` is in the abstract namespace.
+pub struct SocketAddress(Text<{ size_of::<libc::sockaddr_un>() }>);
+
+impl SocketAddress {
+    fn new(name: &[&[u8]]) -> Option<Self> {
+        let family = (libc::AF_UNIX as u16).to_ne_bytes();
+        let mut text = Text::join([&family[..]].into_iter().chain(name.iter().copied()));
+        if text.bytes[2] == b'@' {
+            text.bytes[2] = 0;
+        }
+        (text.length < text.bytes.len()).then_some(Self(text))
+    }
+
+    pub fn as_bytes(&self) -> &[u8] {
+        self.0.as_bytes()
+    }
+
+    /// `None` for an abstract name.
+    pub fn path(&self) -> Option<&CStr> {
+        CStr::from_bytes_until_nul(self.0.bytes.get(2..)?).ok().filter(|path| !path.is_empty())
+    }
+}

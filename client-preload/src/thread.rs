@@ -1,0 +1,28 @@
+//! What the shim keeps for each thread. It all starts as zero.
+
+use core::cell::Cell;
+
+#[repr(C)]
+pub struct Thread {
+    /// Bytes up to and including the next sampled one. First, for [`crate::arch::count_down`].
+    pub countdown_bytes: Cell<u64>,
+    /// What the countdown was drawn with. 0 if it was not drawn, and its end picks no sample.
+    pub interval_bytes: Cell<u64>,
+    pub random: Cell<u64>,
+    /// The block that the last expired countdown led to.
+    pub last_block: Cell<usize>,
+    /// The bounds of the stack that the thread was started on. Looked up while the end is 0.
+    pub stack_start: Cell<u64>,
+    pub stack_end: Cell<u64>,
+    /// The workshop that the thread is in, if any.
+    pub workshop: Cell<*const crate::unwind::workshop::Bench>,
+    /// Where to look first in a [`crate::pool::Pool`].
+    pub pool_hint: Cell<usize>,
+}
+
+/// `Thread` is not `Sync`, so the reference cannot leave the thread that it lasts as long as.
+#[inline(always)]
+pub fn current() -> &'static Thread {
+    // SAFETY: the loader gave this thread zeroed storage of that size, and zero is valid for each field.
+    unsafe { &*crate::arch::this_thread() }
+}

@@ -1,0 +1,74 @@
+//! Walks the current thread's stack, without frame pointers and without locks.
+//!
+//! For each frame it finds the [module](modules), takes the rule for that address from a
+//! [cache](rules), and applies it to the [stack](stack). Only a rule's first use reads unwind tables.
+
+pub(crate) mod image;
+pub(crate) mod modules;
+mod rules;
+mod stack;
+pub mod workshop;
+
+use heapd_wire::record::{Frame, StackBuilder, StackEnd};
+
+use crate::arch::{self, Rule, Step};
+use crate::sandbox::Permit;
+use modules::{Module, Role};
+
+pub(crate) fn start(permit: &Permit) {
+    modules::start(permit);
+    stack::start();
+}
+
+/// # Safety
+/// No thread may be in the middle of a walk.
+pub(crate) unsafe fn after_fork() {
+    // SAFETY: by the caller.
+    unsafe {
+        workshop::WORKSHOPS.reclaim();
+        modules::PATHS.reclaim();
+    }
+}
+
+/// Pushes the frames of the calling thread, other than the shim's own, and says why they end.
+/// `enter` is shown each module on the way, and can call the walk off by returning false.
+#[inline(always)]
+pub(crate) fn walk(frames: &mut StackBuilder, mut enter: impl FnMut(&Module) -> bool) -> Option<StackEnd> {
+    /// Frames of our own take no room in `frames`, so a loop through them needs its own end.
+    const MAX_STEPS: usize = 2 * heapd_wire::record::MAX_FRAMES;
+
+    let mut registers = arch::registers_here();
+    let mut stack = stack::Stack::above(registers.sp);
+    let mut late_module = None;
+    let mut module: Option<&Module> = None;
+    let mut root = StackEnd::Root;
+    for _ in 0..MAX_STEPS {
+        if !module.is_some_and(|module| module.contains(registers.pc)) {
+            module = modules::find(registers.pc, &mut late_module);
+            if module.is_some_and(|module| module.role != Role::Shim && !enter(module)) {
+                return None;
+            }
+        }
+        let (id, address, rule) = match module {
+            Some(module) => {
+                let address = registers.pc.wrapping_sub(module.image.bias);
+                (module.id, address, rules::rule_for(module, address as u32))
+            }
+            None => (0, registers.pc, Rule::GUESS),
+        };
+        let frame = Frame::new(id, address + u64::from(rule == Rule::PLANTED));
+        if module.is_none_or(|module| module.role != Role::Shim) && !frames.push(frame) {
+            break;
+        }
+        if rule == Rule::GUESS {
+            root = StackEnd::Guessed;
+            stack.distrust();
+        }
+        match rule.step(&mut registers, |address| stack.read(address)) {
+            Step::Caller => {}
+            Step::Root => return Some(root),
+            Step::Lost => return Some(StackEnd::Lost),
+        }
+    }
+    Some(StackEnd::TooDeep)
+}

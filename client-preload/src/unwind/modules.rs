@@ -1,0 +1,224 @@
+//! Finds the module that an address lies in, and gives it an id.
+//!
+//! The modules that a program starts with are never unloaded, and stand in a table. Later ones are
+//! looked up with `_dl_find_object` each time: another library can take the very place of one that was
+//! closed. Such a module is touched only while a frame of this thread is in it, which keeps it loaded.
+//!
+//! An id belongs to a module's contents, so it holds across reloads and forks.
+
+use core::ffi::{CStr, c_int, c_void};
+use core::ops::Range;
+use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use core::sync::atomic::{AtomicU64, AtomicUsize};
+
+use heapd_wire::identity::mix_bytes;
+use heapd_wire::record::{self, MAX_MODULES, MAX_PATH_BYTES};
+
+use super::image::Image;
+use crate::linker::{self, LinkMap};
+use crate::per_image::PER_IMAGE;
+use crate::pool::Pool;
+use crate::recorder::BUFFERS;
+use crate::recording::Recording;
+use crate::sandbox::Permit;
+use crate::set_once::SetOnce;
+use crate::sys;
+
+/// More than this many at start-up are found the way that later ones are.
+const MAX_PERMANENT: usize = 256;
+
+/// glibc's `struct dl_find_object`.
+#[repr(C)]
+struct FoundObject {
+    flags: u64,
+    map_start: u64,
+    map_end: u64,
+    link_map: *const LinkMap,
+    rest: [u64; 8],
+}
+
+type FindObject = unsafe extern "C" fn(u64, *mut FoundObject) -> c_int;
+
+/// In glibc since 2.35. It takes no lock.
+static FIND_OBJECT: SetOnce<FindObject> = SetOnce::new();
+/// The program comes first.
+static PERMANENT: [SetOnce<Module>; MAX_PERMANENT] = [const { SetOnce::new() }; MAX_PERMANENT];
+static PERMANENT_COUNT: AtomicUsize = AtomicUsize::new(0);
+static PROGRAM_PATH: SetOnce<[u8; MAX_PATH_BYTES]> = SetOnce::new();
+/// A hash set of identities, in which the index is the id.
+static IDENTITIES: [AtomicU64; MAX_MODULES] = [const { AtomicU64::new(0) }; MAX_MODULES];
+pub static PATHS: Pool<[u8; MAX_PATH_BYTES], 4> = Pool::new();
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Role {
+    Program,
+    Loader,
+    Shim,
+    Library,
+}
+
+/// One that was loaded after start-up must not outlive the walk that found it.
+pub struct Module {
+    /// In the process's own addresses.
+    code: Range<u64>,
+    pub id: u16,
+    pub role: Role,
+    pub image: Image<'static>,
+    path: &'static [u8],
+}
+
+pub fn start(permit: &Permit) {
+    unsafe extern "C" fn visit(info: *mut libc::dl_phdr_info, _: usize, visited: *mut c_void) -> c_int {
+        // SAFETY: the loader describes a module that the program started with, which stays for good.
+        // `visited` is the counter below.
+        let (image, path, visited) = unsafe {
+            let info = &*info;
+            let headers = core::slice::from_raw_parts(info.dlpi_phdr, info.dlpi_phnum.into());
+            (
+                Image::new(info.dlpi_addr, headers),
+                CStr::from_ptr(info.dlpi_name),
+                &mut *visited.cast::<usize>(),
+            )
+        };
+        add_permanent(image, path, *visited == 0);
+        *visited += 1;
+        0
+    }
+
+    let mut path = [0; MAX_PATH_BYTES];
+    let _ = sys::read_link(permit, c"/proc/self/exe", &mut path);
+    PROGRAM_PATH.set(path);
+    let mut visited = 0usize;
+    // SAFETY: `visit` keeps to the callback's contract. At start-up nobody else holds the loader's lock.
+    unsafe { libc::dl_iterate_phdr(Some(visit), (&raw mut visited).cast()) };
+    if let Some(address) = linker::find(b"_dl_find_object") {
+        // SAFETY: that is its signature.
+        FIND_OBJECT.set(unsafe { core::mem::transmute::<usize, FindObject>(address) });
+    }
+}
+
+fn add_permanent(image: Image<'static>, path: &'static CStr, is_program: bool) -> Option<()> {
+    let program_path = || CStr::from_bytes_until_nul(PROGRAM_PATH.get()?).ok();
+    let mut module =
+        Module::new(image, if is_program { program_path().unwrap_or(path) } else { path }.to_bytes())?;
+    if is_program {
+        module.role = Role::Program;
+    } else if module.contains(start as *const () as u64) {
+        module.role = Role::Shim;
+    } else if linker::address_in_loader().is_some_and(|address| module.contains(address as u64)) {
+        module.role = Role::Loader;
+    }
+    // The last places are kept for the modules with a role.
+    let count = PERMANENT_COUNT.load(Relaxed);
+    PERMANENT.get(count).filter(|_| module.role != Role::Library || count + 2 < MAX_PERMANENT)?.set(module);
+    PERMANENT_COUNT.store(count + 1, Relaxed);
+    Some(())
+}
+
+pub fn program() -> Option<&'static Module> {
+    PERMANENT[0].get()
+}
+
+/// `late` is the place for a module that is not permanent.
+#[inline]
+pub fn find(address: u64, late: &mut Option<Module>) -> Option<&Module> {
+    if let Some(module) = PERMANENT.iter().map_while(SetOnce::get).find(|module| module.contains(address)) {
+        return Some(module);
+    }
+    *late = find_late(address);
+    late.as_ref()
+}
+
+#[inline(never)]
+fn find_late(address: u64) -> Option<Module> {
+    let mut found =
+        FoundObject { flags: 0, map_start: 0, map_end: 0, link_map: core::ptr::null(), rest: [0; 8] };
+    // SAFETY: the function fills in `found`. The module is running a frame of this thread, so it and its
+    // link map stay until the walk is over.
+    let (image, path) = unsafe {
+        if FIND_OBJECT.get()?(address, &raw mut found) != 0 {
+            return None;
+        }
+        let link_map = found.link_map.as_ref()?;
+        (Image::starting_at(found.map_start, link_map.bias as u64)?, link_map.path())
+    };
+    Module::new(image, path).filter(|module| module.contains(address))
+}
+
+/// Returns `None` once all ids are taken.
+fn id_for(identity: u64) -> Option<u16> {
+    let identity = identity.max(1);
+    (0..MAX_MODULES).map(|step| (identity as usize).wrapping_add(step) % MAX_MODULES).find_map(|id| {
+        let entry = IDENTITIES.get(id).filter(|_| id != 0)?;
+        let owner = match entry.load(Relaxed) {
+            0 => entry.compare_exchange(0, identity, Relaxed, Relaxed).err().unwrap_or(identity),
+            owner => owner,
+        };
+        (owner == identity).then_some(id as u16)
+    })
+}
+
+impl Module {
+    fn new(image: Image<'static>, path: &'static [u8]) -> Option<Self> {
+        // Rules are cached under 32 bits of address.
+        let (code, _) = image.code().filter(|(code, _)| code.end <= u32::MAX.into())?;
+        let identity =
+            image.build_id().map_or_else(|| mix_bytes(image.fingerprint(), path), |id| mix_bytes(0, id));
+        let code = code.start.wrapping_add(image.bias)..code.end.wrapping_add(image.bias);
+        Some(Self { code, id: id_for(identity)?, role: Role::Library, image, path })
+    }
+
+    #[inline(always)]
+    pub fn contains(&self, address: u64) -> bool {
+        self.code.contains(&address)
+    }
+
+    pub fn path(&self) -> &[u8] {
+        self.path
+    }
+
+    /// Makes sure that the daemon knows this module. Returns false if there was no room to tell it.
+    #[inline]
+    pub fn report(&self, recording: &Recording) -> bool {
+        PER_IMAGE.reported_modules.get(usize::from(self.id)).is_some_and(|reported| {
+            reported.load(Acquire)
+                || self.send(recording).inspect(|()| reported.store(true, Release)).is_some()
+        })
+    }
+
+    #[cold]
+    fn send(&self, recording: &Recording) -> Option<()> {
+        let (code, code_file_offset) = self.image.code()?;
+        let build_id = self.image.build_id();
+        let mut place = PATHS.borrow();
+        let module = record::Module {
+            id: self.id,
+            is_program: self.role == Role::Program,
+            bias: self.image.bias,
+            code_start: code.start,
+            code_end: code.end,
+            code_file_offset,
+            fingerprint: if build_id.is_some() { 0 } else { self.image.fingerprint() },
+            build_id: build_id.unwrap_or_default(),
+            path: place.as_mut().and_then(|place| absolute(self.path, &mut place[..])).unwrap_or(self.path),
+        };
+        recording.send(module.encode(&mut *BUFFERS.borrow()?)).then_some(())
+    }
+}
+
+/// Puts the working directory before a relative path, as the process may be gone before the daemon
+/// can ask. The vDSO's name has no slash and is no path.
+fn absolute<'a>(path: &[u8], place: &'a mut [u8]) -> Option<&'a [u8]> {
+    if path.starts_with(b"/") || !path.contains(&b'/') {
+        return None;
+    }
+    let path = path.strip_prefix(b"./").unwrap_or(path);
+    let directory_bytes = sys::read_link(&Permit::get()?, c"/proc/self/cwd", place).ok()?;
+    let whole = place.get_mut(..directory_bytes + 1 + path.len())?;
+    whole
+        .iter_mut()
+        .skip(directory_bytes)
+        .zip(b"/".iter().chain(path))
+        .for_each(|(place, &byte)| *place = byte);
+    Some(whole)
+}

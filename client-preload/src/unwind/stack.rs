@@ -1,0 +1,102 @@
+//! Reads stack memory without ever touching an address that may not be mapped.
+//!
+//! The thread's own stack is known to be mapped from the stack pointer up. Any other page (a coroutine's
+//! or a signal stack, or wherever a guessed frame pointer leads) is tested with a system call first.
+
+use core::ops::Range;
+use core::sync::atomic::AtomicU64;
+use core::sync::atomic::Ordering::Relaxed;
+
+use crate::arch::{self, PAGE_BYTES};
+use crate::sandbox::Permit;
+use crate::{linker, sys, thread};
+
+const PAGE: u64 = PAGE_BYTES as u64;
+/// The kernel leaves at least this much below the first thread's stack for it to grow into.
+const MAIN_STACK_BYTES: u64 = 120 << 20;
+
+static MAIN_STACK_END: AtomicU64 = AtomicU64::new(0);
+
+pub fn start() {
+    if let Some(address) = linker::find(b"__libc_stack_end") {
+        // SAFETY: the loader's variable holds the stack pointer that the process began with.
+        MAIN_STACK_END.store(unsafe { *(address as *const u64) }, Relaxed);
+    }
+}
+
+pub struct Stack {
+    /// Whole words that can be read.
+    readable: Range<u64>,
+    /// The page that was last found readable, or the one that we run on.
+    tested_page: u64,
+}
+
+impl Stack {
+    /// `sp` is the caller's own stack pointer.
+    #[inline]
+    pub fn above(sp: u64) -> Self {
+        let page = sp & !(PAGE - 1);
+        let main_end = MAIN_STACK_END.load(Relaxed);
+        let end = if main_end.wrapping_sub(sp) < MAIN_STACK_BYTES {
+            main_end
+        } else {
+            Some(thread_stack()).filter(|stack| stack.contains(&sp)).map_or(page + PAGE, |stack| stack.end)
+        };
+        Self { readable: sp..end & !7, tested_page: page }
+    }
+
+    /// From here on addresses may be wild, and a host can have guard pages inside its own stack.
+    pub fn distrust(&mut self) {
+        self.readable = self.tested_page..self.tested_page + PAGE;
+    }
+
+    #[inline(always)]
+    pub fn read(&mut self, address: u64) -> Option<u64> {
+        if !address.is_multiple_of(8) || !self.readable.contains(&address) && !self.test(address) {
+            return None;
+        }
+        // SAFETY: it is aligned, and in memory that is mapped as the module's comment explains.
+        Some(unsafe { (address as *const u64).read_volatile() })
+    }
+
+    #[cold]
+    fn test(&mut self, address: u64) -> bool {
+        let readable = Permit::get().is_some_and(|permit| sys::is_readable(&permit, address));
+        if readable {
+            self.tested_page = address & !(PAGE - 1);
+            self.distrust();
+        }
+        readable
+    }
+}
+
+#[inline]
+fn thread_stack() -> Range<u64> {
+    let thread = thread::current();
+    if thread.stack_end.get() == 0 {
+        let stack = find_thread_stack().unwrap_or(1..1);
+        thread.stack_start.set(stack.start);
+        thread.stack_end.set(stack.end);
+    }
+    thread.stack_start.get()..thread.stack_end.get()
+}
+
+/// `pthread_getattr_np` allocates and locks. But glibc puts a thread's descriptor at the top of its stack,
+/// and the stack's base and size side by side in the descriptor, so they can be recognised.
+#[cold]
+fn find_thread_stack() -> Option<Range<u64>> {
+    /// The descriptor is larger than this in every version.
+    const SEARCHED_WORDS: u64 = 220;
+    /// Room for the descriptor and its alignment.
+    const TOP_BYTES: u64 = 2 * PAGE;
+
+    let descriptor = arch::thread_pointer() as u64;
+    // SAFETY: the words lie within this thread's descriptor.
+    let word = |index: u64| unsafe { ((descriptor + 8 * index) as *const u64).read_volatile() };
+    (0..SEARCHED_WORDS).find_map(|index| {
+        let (base, end) = (word(index), word(index).checked_add(word(index + 1))?);
+        let fits = base > PAGE && base < descriptor && end.wrapping_sub(descriptor) <= TOP_BYTES;
+        (fits && end - base >= libc::PTHREAD_STACK_MIN as u64 && end - base < base)
+            .then_some(base..descriptor)
+    })
+}

@@ -1,0 +1,189 @@
+//! The few things that need assembly.
+
+use core::arch::{asm, global_asm, naked_asm};
+
+use super::Registers;
+use crate::thread::Thread;
+
+pub const PAGE_BYTES: usize = 4096;
+
+// Stable Rust has no initial-exec thread-locals. Any other kind goes through `__tls_get_addr`, which
+// can allocate.
+global_asm!(
+    ".pushsection .tbss.heapshim_thread,\"awT\",@nobits",
+    ".globl heapshim_thread",
+    ".hidden heapshim_thread",
+    ".balign 8",
+    "heapshim_thread: .zero {bytes}",
+    ".popsection",
+    bytes = const size_of::<Thread>(),
+);
+
+/// The thread pointer. glibc keeps the thread's descriptor there.
+#[inline(always)]
+pub fn thread_pointer() -> usize {
+    let pointer;
+    // SAFETY: the ABI has `fs:0` hold the thread pointer.
+    unsafe { asm!("mov {}, fs:0", out(reg) pointer, options(nostack, pure, readonly, preserves_flags)) };
+    pointer
+}
+
+#[inline(always)]
+pub fn this_thread() -> *const Thread {
+    let offset: usize;
+    // SAFETY: reads a GOT entry that the loader filled before any of our code ran.
+    unsafe {
+        asm!(
+            "mov {}, [rip + heapshim_thread@gottpoff]",
+            out(reg) offset,
+            options(nostack, pure, nomem, preserves_flags),
+        );
+    }
+    thread_pointer().wrapping_add(offset) as *const Thread
+}
+
+/// Takes `bytes` off this thread's countdown, and tells whether it ran out.
+#[inline(always)]
+pub fn count_down(bytes: usize) -> bool {
+    // SAFETY: the countdown is the first field of this thread's own `Thread`, and a `Cell`.
+    unsafe {
+        asm!(
+            "mov rax, [rip + heapshim_thread@gottpoff]",
+            "sub fs:[rax], {bytes}",
+            "jbe {expired}",
+            bytes = in(reg) bytes,
+            expired = label { return true },
+            out("rax") _,
+            options(nostack),
+        );
+    }
+    false
+}
+
+/// The registers at this point of the calling function.
+#[inline(always)]
+pub fn registers_here() -> Registers {
+    let (pc, sp, bp);
+    // SAFETY: only copies registers.
+    unsafe {
+        asm!(
+            "lea rax, [rip]",
+            "mov rcx, rsp",
+            "mov rdx, rbp",
+            out("rax") pc,
+            out("rcx") sp,
+            out("rdx") bp,
+            options(nostack, nomem, preserves_flags),
+        );
+    }
+    Registers { pc, sp, bp }
+}
+
+/// Returns the kernel's own result: a small negative number is an error.
+///
+/// # Safety
+/// The arguments must be valid for that system call.
+#[inline]
+pub unsafe fn system_call(number: libc::c_long, arguments: [usize; 6]) -> isize {
+    let result;
+    // SAFETY: the kernel changes only the listed registers, and memory as the caller vouches.
+    unsafe {
+        asm!(
+            "syscall",
+            inlateout("rax") number as isize => result,
+            in("rdi") arguments[0],
+            in("rsi") arguments[1],
+            in("rdx") arguments[2],
+            in("r10") arguments[3],
+            in("r8") arguments[4],
+            in("r9") arguments[5],
+            lateout("rcx") _,
+            lateout("r11") _,
+            options(nostack),
+        );
+    }
+    result
+}
+
+/// The addresses of the two variables through which loaders publish their list of modules: glibc's
+/// `_r_debug` and musl's `_dl_debug_addr`. One that does not exist is 0.
+pub fn loader_variables() -> (usize, usize) {
+    let (glibc, musl);
+    // SAFETY: reads two GOT entries. The symbols are weak, so the library loads without either.
+    unsafe {
+        asm!(
+            ".weak _r_debug",
+            ".weak _dl_debug_addr",
+            "mov {}, [rip + _r_debug@gotpcrel]",
+            "mov {}, [rip + _dl_debug_addr@gotpcrel]",
+            out(reg) glibc,
+            out(reg) musl,
+            options(nostack, pure, nomem, preserves_flags),
+        );
+    }
+    (glibc, musl)
+}
+
+/// Calls `function(argument)` on the stack that ends at `top`, and stores a way back in `exit`.
+///
+/// # Safety
+/// `top` must be the 16-byte aligned end of memory that is large enough and otherwise unused.
+#[unsafe(naked)]
+pub unsafe extern "C" fn call_on_stack(
+    argument: *mut (),
+    function: unsafe extern "C" fn(*mut ()),
+    top: *mut u8,
+    exit: *mut usize,
+) {
+    naked_asm!(
+        "push rbp; push rbx; push r12; push r13; push r14; push r15",
+        "mov [rcx], rsp",
+        "mov rbx, rsp",
+        "mov rsp, rdx",
+        "xor ebp, ebp",
+        "call rsi",
+        "mov rdi, rbx",
+        "jmp {leave}",
+        leave = sym leave_stack,
+    )
+}
+
+/// Makes the [`call_on_stack`] that stored `exit` return at once.
+///
+/// # Safety
+/// That call must be in progress on this thread, and no frame above it may need dropping.
+#[unsafe(naked)]
+pub unsafe extern "C" fn leave_stack(exit: usize) -> ! {
+    naked_asm!("mov rsp, rdi", "pop r15; pop r14; pop r13; pop r12; pop rbx; pop rbp", "ret")
+}
+
+/// Defines a function that shows its first four arguments to `$observe`, and then jumps to the
+/// function that this returns. Every argument and the stack arrive there untouched, as variadic
+/// functions and `syscall(SYS_vfork)` need.
+macro_rules! observing_trampoline {
+    ($name:ident, $observe:path) => {
+        /// # Safety
+        /// As for libc's function of this name.
+        #[unsafe(naked)]
+        #[cfg_attr(feature = "preload", unsafe(no_mangle))]
+        pub unsafe extern "C" fn $name() {
+            core::arch::naked_asm!(
+                ".cfi_startproc",
+                "sub rsp, 56",
+                ".cfi_def_cfa_offset 64",
+                "mov [rsp], rdi; mov [rsp + 8], rsi; mov [rsp + 16], rdx",
+                "mov [rsp + 24], rcx; mov [rsp + 32], r8; mov [rsp + 40], r9; mov [rsp + 48], rax",
+                "call {observe}",
+                "mov r11, rax",
+                "mov rdi, [rsp]; mov rsi, [rsp + 8]; mov rdx, [rsp + 16]",
+                "mov rcx, [rsp + 24]; mov r8, [rsp + 32]; mov r9, [rsp + 40]; mov rax, [rsp + 48]",
+                "add rsp, 56",
+                ".cfi_def_cfa_offset 8",
+                "jmp r11",
+                ".cfi_endproc",
+                observe = sym $observe,
+            )
+        }
+    };
+}
+pub(crate) use observing_trampoline;

@@ -1,0 +1,9 @@
+//! Everything that depends on the processor.
+
+mod cpu;
+mod learn;
+mod rule;
+
+pub use cpu::*;
+pub use learn::{Cache, learn};
+pub use rule::{Registers, Rule, Step};

@@ -1,0 +1,154 @@
+//! The memory of one recording: a page of counters, the slots, and then the ring.
+//!
+//! On the ring transport it is a sealed memfd that host and daemon both map. On the socket transport
+//! it has no ring and is the host's alone.
+
+use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+use crate::record::Losses;
+use crate::ring::Ring;
+use crate::slots::{self, Slots};
+use crate::{Corrupt, Word};
+
+// Word indices. Each group has a cache line to itself.
+const HEADER_WORDS: usize = 512;
+/// The first word means "stop" in every version, so that any daemon can turn any shim away.
+const STOP: usize = 0;
+const INTERVAL_BYTES: usize = 1;
+const LEVELS_USED: usize = 2;
+
+const HEAD: usize = 16;
+
+const TAIL: usize = 32;
+
+const SETBACKS: usize = 48;
+const DROPPED_SAMPLES: usize = 49;
+const DROPPED_BYTES: usize = 50;
+const MISSED_FREES: usize = 51;
+const UNSEEN_FORKS: usize = 52;
+
+const MIN_RING_WORDS: u64 = 1 << 12;
+const MAX_RING_WORDS: u64 = 1 << 22;
+
+/// The sizes of the parts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Layout {
+    ring_words: usize,
+    slot_levels: u32,
+}
+
+impl Layout {
+    pub fn new(ring_words: u64, slot_levels: u64) -> Result<Self, Corrupt> {
+        let ring_fits =
+            ring_words.is_power_of_two() && (MIN_RING_WORDS..=MAX_RING_WORDS).contains(&ring_words);
+        if (ring_words == 0 || ring_fits) && (1..=slots::MAX_LEVELS.into()).contains(&slot_levels) {
+            Ok(Self { ring_words: ring_words as usize, slot_levels: slot_levels as u32 })
+        } else {
+            Err(Corrupt)
+        }
+    }
+
+    /// A finer interval gets more room. Pages count only once they are touched.
+    pub fn for_interval(interval_bytes: u64) -> Self {
+        match interval_bytes {
+            0..4096 => Self { ring_words: MAX_RING_WORDS as usize, slot_levels: slots::MAX_LEVELS },
+            4096..262_144 => Self { ring_words: 1 << 18, slot_levels: 12 },
+            _ => Self { ring_words: 1 << 17, slot_levels: 8 },
+        }
+    }
+
+    pub fn without_ring(self) -> Self {
+        Self { ring_words: 0, ..self }
+    }
+
+    #[inline]
+    pub fn ring_words(self) -> usize {
+        self.ring_words
+    }
+
+    pub fn slot_levels(self) -> u32 {
+        self.slot_levels
+    }
+
+    #[inline]
+    pub fn words(self) -> usize {
+        HEADER_WORDS + slots::cell_count(self.slot_levels) + self.ring_words
+    }
+
+    pub fn bytes(self) -> usize {
+        self.words() * size_of::<u64>()
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Shared<'a> {
+    header: &'a [Word; HEADER_WORDS],
+    cells: &'a [Word],
+    ring: &'a [Word],
+}
+
+impl<'a> Shared<'a> {
+    /// Returns `None` if `memory` is too short for `layout`.
+    #[inline]
+    pub fn new(memory: &'a [Word], layout: Layout) -> Option<Self> {
+        let (header, rest) = memory.split_first_chunk()?;
+        let (cells, rest) = rest.split_at_checked(slots::cell_count(layout.slot_levels))?;
+        Some(Self { header, cells, ring: rest.get(..layout.ring_words)? })
+    }
+
+    #[inline]
+    pub fn slots(&self) -> Slots<'a> {
+        Slots::new(&self.header[LEVELS_USED], self.cells)
+    }
+
+    #[inline]
+    pub fn ring(&self) -> Option<Ring<'a>> {
+        (!self.ring.is_empty()).then(|| Ring::new(&self.header[HEAD], &self.header[TAIL], self.ring))
+    }
+
+    /// Tells the host that nobody is listening any more.
+    pub fn stop(&self) {
+        self.header[STOP].store(1, Relaxed);
+    }
+
+    #[inline]
+    pub fn is_stopped(&self) -> bool {
+        self.header[STOP].load(Relaxed) != 0
+    }
+
+    /// The interval for countdowns drawn from now on.
+    #[inline]
+    pub fn interval_bytes(&self) -> u64 {
+        self.header[INTERVAL_BYTES].load(Relaxed)
+    }
+
+    pub fn set_interval_bytes(&self, interval_bytes: u64) {
+        self.header[INTERVAL_BYTES].store(interval_bytes, Relaxed);
+    }
+
+    /// Announces that a slot was deferred or a loss was counted. Returns the number of earlier ones.
+    pub fn count_setback(&self) -> u64 {
+        self.header[SETBACKS].fetch_add(1, Release)
+    }
+
+    #[inline]
+    pub fn setbacks(&self) -> u64 {
+        self.header[SETBACKS].load(Acquire)
+    }
+
+    pub fn add_losses(&self, losses: Losses) {
+        self.header[DROPPED_SAMPLES].fetch_add(losses.dropped_samples, Relaxed);
+        self.header[DROPPED_BYTES].fetch_add(losses.dropped_bytes, Relaxed);
+        self.header[MISSED_FREES].fetch_add(losses.missed_frees, Relaxed);
+        self.header[UNSEEN_FORKS].fetch_add(losses.unseen_forks, Relaxed);
+    }
+
+    pub fn losses(&self) -> Losses {
+        Losses {
+            dropped_samples: self.header[DROPPED_SAMPLES].load(Relaxed),
+            dropped_bytes: self.header[DROPPED_BYTES].load(Relaxed),
+            missed_frees: self.header[MISSED_FREES].load(Relaxed),
+            unseen_forks: self.header[UNSEEN_FORKS].load(Relaxed),
+        }
+    }
+}
