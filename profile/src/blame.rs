@@ -1,0 +1,74 @@
+//! Finds the line of the user's own code that a stack should be charged to.
+
+use std::sync::LazyLock;
+
+use foldhash::HashMap;
+use regex::Regex;
+
+use crate::{Line, Process, Totals};
+
+/// The functions that only pass a request on to `malloc`. It matches a name up to its parameters, and
+/// is in the syntax that Go's pprof reads too.
+pub const ALLOCATORS: &str = concat!(
+    r"operator new(\[\])?",
+    r"|(__rustc::)?__(rust|rdl|rg)_(alloc|alloc_zeroed|realloc)",
+    r"|<?(alloc::alloc|std::sys::(pal::unix::)?alloc|std::alloc::System)[: ].*",
+);
+
+static ALLOCATOR: LazyLock<Regex> = LazyLock::new(|| pattern(&format!(r"^({ALLOCATORS})($|\()")));
+static LIBRARY_FUNCTION: LazyLock<Regex> =
+    LazyLock::new(|| pattern(r"^[<&]*(std|__gnu_cxx|alloc|core|hashbrown)::|^<\w as (alloc|core)::"));
+static LIBRARY_FILE: LazyLock<Regex> = LazyLock::new(|| {
+    pattern(r"^/rustc/|^/rust/deps/|/rustlib/src/|/include/c\+\+/|^library/(alloc|core|std)/")
+});
+static LIBRARY_MODULE: LazyLock<Regex> = LazyLock::new(|| {
+    pattern(r"^(libc|libstdc\+\+|libc\+\+(abi)?|libjemalloc|libtcmalloc\w*|libmimalloc)\.so")
+});
+
+fn pattern(text: &str) -> Regex {
+    Regex::new(text).expect("the pattern is a constant")
+}
+
+/// How likely a line is to be the one that the user can change.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Standing {
+    User,
+    /// The C, C++ or Rust standard library.
+    Library,
+    Allocator,
+}
+
+fn standing(line: &Line, module: &str) -> Standing {
+    if ALLOCATOR.is_match(&line.function) {
+        Standing::Allocator
+    } else if LIBRARY_MODULE.is_match(module)
+        || LIBRARY_FILE.is_match(&line.file)
+        || LIBRARY_FUNCTION.is_match(&line.function)
+        || line.function.starts_with('[')
+        || &*line.function == "_start"
+    {
+        Standing::Library
+    } else {
+        Standing::User
+    }
+}
+
+/// Adds each sample of `process` to the innermost line that is the user's, or failing that to the
+/// innermost that is not an allocator's.
+pub fn add_call_sites(process: &Process, sites: &mut HashMap<Line, Totals>) {
+    let best_lines: Vec<(Standing, Line)> = (process.frames.iter())
+        .map(|frame| {
+            let module = process.module_of(frame).map_or("", |module| module.name());
+            let lines = process.lines(frame);
+            let ranked = lines.iter().map(|line| (standing(line, module), line.clone()));
+            ranked.min_by_key(|(standing, _)| *standing).expect("a frame has at least one line")
+        })
+        .collect();
+    for sample in &process.samples {
+        let lines = sample.frames.iter().map(|&frame| &best_lines[frame as usize]);
+        let best = lines.min_by_key(|(standing, _)| *standing);
+        *sites
+            .entry(best.map_or_else(|| Line::named("[no stack]"), |(_, line)| line.clone()))
+            .or_default() += sample.totals;
+    }
+}

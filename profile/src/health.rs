@@ -1,0 +1,123 @@
+//! Puts a profile's health into words. Every output shows these same sentences.
+
+pub use heapd_protos::health::{Coverage, Health, State};
+
+use crate::Process;
+use crate::text::{bytes, count, counted};
+
+/// One line that says what the numbers rest on.
+pub fn basis(health: &Health) -> String {
+    let sampling = match health.interval_bytes {
+        0 => return "the file does not say how it was sampled".into(),
+        1 => format!("exact, {}", counted(health.samples, "allocation")),
+        interval => format!("{}, one per {}", counted(health.samples, "sample"), bytes(interval)),
+    };
+    let since = match health.coverage() {
+        Coverage::Unknown => return format!("sampled once per {}", bytes(health.interval_bytes)),
+        Coverage::FromStart => "from the start",
+        Coverage::FromFork => "since the fork",
+        Coverage::Late => "begun after the start",
+    };
+    let (dropped, cut_short) = (count(health.dropped_samples), count(health.cut_short_samples));
+    format!("{sampling}, {since}; {dropped} dropped, {cut_short} cut short")
+}
+
+/// What makes the totals wrong or incomplete, each with its cause and what to do.
+pub fn warnings(health: &Health) -> Vec<String> {
+    let mut warnings = Vec::new();
+    let mut warn = |applies: bool, text: String| warnings.extend(applies.then_some(text));
+    let Health { rival_module, static_allocator, .. } = health;
+    warn(
+        !rival_module.is_empty(),
+        format!(
+            "blind: {rival_module} defines its own malloc, which outranks the shim's; link the allocator \
+             as a shared library, or list it after the shim in LD_PRELOAD"
+        ),
+    );
+    warn(
+        !static_allocator.is_empty(),
+        format!(
+            "blind in part: {static_allocator} is linked into the program, and what it hands out is not \
+             seen; build with the system allocator"
+        ),
+    );
+    warn(
+        health.samples == 0 && health.coverage() == Coverage::FromStart && rival_module.is_empty(),
+        "nothing was sampled: the program allocates little or not with malloc; try a smaller interval".into(),
+    );
+    warn(
+        health.coverage() == Coverage::Late,
+        "blocks allocated before the recording began are not included".into(),
+    );
+    warn(
+        health.state() == State::Disconnected,
+        "incomplete: the socket closed without notice, so the process was killed, called _exit, closed \
+         it or entered a sandbox; the ring transport survives all of these"
+            .into(),
+    );
+    warn(
+        health.state() == State::Corrupt,
+        "incomplete: the process overwrote its records, and the recording stops there; look for a stray \
+         write"
+            .into(),
+    );
+    warn(
+        health.state() == State::OverLimit,
+        "incomplete: this user's memory in heapd ran out; raise limits.memory_per_user".into(),
+    );
+    warn(
+        health.behind,
+        "incomplete: the socket was full, and some blocks shown as live may be freed; use the ring transport"
+            .into(),
+    );
+    warn(
+        health.dropped_samples > 0,
+        format!(
+            "incomplete: {} for about {} found no room, and the totals are low by that much; use a larger \
+             interval",
+            counted(health.dropped_samples, "sample"),
+            bytes(health.dropped_bytes)
+        ),
+    );
+    warn(
+        health.overflow_samples > 0,
+        format!(
+            "{} under [overflow], past heapd's limit on stacks or memory; the totals are still right",
+            counted(health.overflow_samples, "sample")
+        ),
+    );
+    warn(
+        health.missed_frees > 0,
+        format!(
+            "{} went round the shim, as those of an RTLD_DEEPBIND library do; such blocks look live until \
+             their address is used again",
+            counted(health.missed_frees, "free")
+        ),
+    );
+    warn(
+        health.unseen_forks > 0,
+        format!(
+            "{} not profiled: a seccomp filter or a new root directory keeps children from heapd's socket",
+            counted(health.unseen_forks, "fork")
+        ),
+    );
+    warn(
+        health.bad_setting,
+        "HEAPSHIM_INTERVAL or HEAPSHIM_TRANSPORT was not understood, and its default applies; write a size \
+         such as 64k, and ring or socket"
+            .into(),
+    );
+    warnings
+}
+
+/// What is missing from the stacks. The totals are not affected.
+pub fn notes(process: &Process) -> Vec<String> {
+    let guessed = process.health.guessed_samples;
+    let guessed = (guessed > 0).then(|| {
+        format!("{} crossed code without unwind tables, and may skip a frame", counted(guessed, "sample"))
+    });
+    let modules = process.modules.iter().filter_map(|module| {
+        Some(format!("no symbols for {}: {}", module.path, module.missing_symbols.as_ref()?))
+    });
+    guessed.into_iter().chain(modules).collect()
+}

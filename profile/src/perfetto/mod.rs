@@ -1,0 +1,19 @@
+//! Perfetto traces. `docs/formats.md` describes what is in ours.
+
+mod read;
+mod write;
+
+pub use read::{ReadError, read};
+pub use write::{TraceWriter, to_bytes};
+
+const CLOCK_REALTIME: u32 = 1;
+const CLOCK_MONOTONIC_COARSE: u32 = 4;
+const CLOCK_BOOTTIME: u32 = 6;
+
+const STATE_CLEARED: u32 = 1;
+const NEEDS_STATE: u32 = 2;
+
+/// The mapping of the frames that have no module.
+const NO_MODULE: &str = "/[no module]";
+/// Ends every stack. Perfetto counts a leaf's bytes once for each function inlined in it.
+const LEAF: &str = "malloc";

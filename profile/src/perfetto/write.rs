@@ -1,0 +1,313 @@
+//! Writes a trace, one dump at a time.
+//!
+//! Each recording has a packet sequence of its own. Within it the importer subtracts a stack's previous
+//! totals, so a stack keeps one id for good, and is written only when it has changed.
+
+use std::collections::BTreeMap;
+use std::io::{self, Write};
+use std::sync::Arc;
+
+use foldhash::HashMap;
+use heapd_protos::perfetto::{self as proto, TracePacket, module_symbols};
+use prost::Message;
+
+use super::{
+    CLOCK_BOOTTIME, CLOCK_MONOTONIC_COARSE, CLOCK_REALTIME, LEAF, NEEDS_STATE, NO_MODULE, STATE_CLEARED,
+};
+use crate::health::{Coverage, Health, State};
+use crate::table::Table;
+use crate::{Line, Module, Process, Totals};
+
+/// About where a dump is split.
+const PACKET_BYTES: usize = 400_000;
+
+/// A whole trace with one dump of each process.
+pub fn to_bytes<'a>(processes: impl IntoIterator<Item = &'a Process>) -> Vec<u8> {
+    let mut writer = TraceWriter::new(Vec::new());
+    let written = processes.into_iter().try_for_each(|process| writer.dump(process));
+    written.and_then(|()| writer.finish()).expect("writing to memory cannot fail")
+}
+
+pub struct TraceWriter<W> {
+    output: W,
+    sequences: HashMap<u64, Sequence>,
+    sequence_count: u32,
+    /// By path and build id, then by address.
+    symbols: BTreeMap<(String, Vec<u8>), BTreeMap<u64, Arc<[Line]>>>,
+}
+
+impl<W: Write> TraceWriter<W> {
+    pub fn new(output: W) -> Self {
+        Self { output, sequences: HashMap::default(), sequence_count: 0, symbols: BTreeMap::new() }
+    }
+
+    /// Dumps of one recording must come in order of time, and none after its last.
+    pub fn dump(&mut self, process: &Process) -> io::Result<()> {
+        let mut sequence = self.sequences.remove(&process.recording).unwrap_or_else(|| {
+            self.sequence_count += 1;
+            Sequence { id: self.sequence_count, ..Sequence::default() }
+        });
+        for packet in sequence.packets(process) {
+            write_packet(&mut self.output, packet)?;
+        }
+        if process.health.state() == State::Running {
+            self.sequences.insert(process.recording, sequence);
+        }
+        self.keep_symbols(process);
+        Ok(())
+    }
+
+    /// Adds the lines and inlined functions, which must follow the frames that they describe.
+    pub fn finish(mut self) -> io::Result<W> {
+        let line = |line: &Line| module_symbols::Line {
+            function_name: Some(line.function.to_string()),
+            source_file_name: Some(line.file.to_string()).filter(|file| !file.is_empty()),
+            line_number: Some(line.number),
+        };
+        for ((path, build_id), frames) in self.symbols {
+            let addresses = frames.iter().map(|(&address, lines)| module_symbols::AddressSymbols {
+                address: Some(address),
+                lines: lines.iter().map(line).collect(),
+            });
+            for address_symbols in split(addresses, Message::encoded_len).filter(|part| !part.is_empty()) {
+                let (path, build_id) = (Some(path.clone()), Some(build_id.clone()));
+                let module_symbols = Some(proto::ModuleSymbols { path, build_id, address_symbols });
+                write_packet(&mut self.output, TracePacket { module_symbols, ..TracePacket::default() })?;
+            }
+        }
+        self.output.flush()?;
+        Ok(self.output)
+    }
+
+    fn keep_symbols(&mut self, process: &Process) {
+        let mut used = vec![false; process.frames.len()];
+        for sample in process.samples.iter().filter(|sample| sample.totals != Totals::default()) {
+            sample.frames.iter().for_each(|&frame| used[frame as usize] = true);
+        }
+        let mut by_module = vec![Vec::new(); process.modules.len()];
+        for (frame, _) in process.frames.iter().zip(used).filter(|(_, used)| *used) {
+            let says_more = frame.lines.len() > 1 || frame.lines.iter().any(|line| !line.file.is_empty());
+            if let Some(module) = frame.module.filter(|_| says_more) {
+                by_module[module as usize].push((frame.address, frame.lines.clone()));
+            }
+        }
+        for (module, frames) in process.modules.iter().zip(by_module) {
+            self.symbols.entry((mapping_path(module), module.build_id.clone())).or_default().extend(frames);
+        }
+    }
+}
+
+fn write_packet(output: &mut impl Write, packet: TracePacket) -> io::Result<()> {
+    output.write_all(&proto::Trace { packet: vec![packet] }.encode_to_vec())
+}
+
+/// The importer puts a slash before every path, and symbols must name the result.
+fn mapping_path(module: &Module) -> String {
+    format!("/{}", module.path.trim_start_matches('/'))
+}
+
+/// Cuts `items` into parts of about [`PACKET_BYTES`]. There is always at least one.
+fn split<T>(items: impl Iterator<Item = T>, bytes_of: impl Fn(&T) -> usize) -> impl Iterator<Item = Vec<T>> {
+    let (mut items, mut first) = (items.peekable(), true);
+    std::iter::from_fn(move || {
+        let (mut part, mut bytes) = (Vec::new(), 0);
+        while let Some(item) = items.next_if(|_| bytes < PACKET_BYTES) {
+            bytes += bytes_of(&item) + 2;
+            part.push(item);
+        }
+        (std::mem::take(&mut first) || !part.is_empty()).then_some(part)
+    })
+}
+
+/// What the importer already knows of one recording.
+#[derive(Default)]
+struct Sequence {
+    id: u32,
+    next_index: u64,
+    /// The time and health of the previous dump.
+    previous: Option<(u64, Health)>,
+    modules: Table<Module>,
+    names: Table<Arc<str>>,
+    /// Mapping id, address and name id.
+    frames: Table<(u64, u64, u64)>,
+    /// Frame ids, outermost first.
+    stacks: Table<Box<[u32]>>,
+    /// By stack id, less one.
+    totals: Vec<Totals>,
+}
+
+impl Sequence {
+    fn packets(&mut self, process: &Process) -> Vec<TracePacket> {
+        let blank = TracePacket {
+            timestamp: Some(process.time.boot_ns),
+            trusted_packet_sequence_id: Some(self.id),
+            sequence_flags: Some(NEEDS_STATE),
+            ..TracePacket::default()
+        };
+        let mut packets = Vec::new();
+        if self.previous.is_none() {
+            packets.push(TracePacket {
+                sequence_flags: Some(STATE_CLEARED | NEEDS_STATE),
+                process_tree: Some(process_tree(process)),
+                ..blank.clone()
+            });
+        }
+        if self.id == 1 && self.previous.is_none() {
+            packets.insert(0, TracePacket { clock_snapshot: Some(clocks(process)), ..Default::default() });
+        }
+
+        let known = [self.modules.len(), self.names.len(), self.frames.len(), self.stacks.len()];
+        let changed = self.update(process);
+        packets.extend(
+            self.interned_since(known).map(|data| TracePacket { interned_data: Some(data), ..blank.clone() }),
+        );
+
+        let mut parts = split(changed.into_iter(), Message::encoded_len).peekable();
+        while let Some(samples) = parts.next() {
+            let continued = parts.peek().is_some();
+            let dump = proto::ProcessHeapSamples { samples, ..self.heading(process, !continued) };
+            let profile_packet = Some(proto::ProfilePacket {
+                process_dumps: vec![dump],
+                continued: continued.then_some(true),
+                index: Some(self.next_index),
+            });
+            packets.push(TracePacket { profile_packet, ..blank.clone() });
+            self.next_index += 1;
+        }
+        self.previous = Some((process.time.monotonic_ns, process.health.clone()));
+        packets
+    }
+
+    /// Takes in the process's stacks, merging equal ones, and returns those whose totals have changed.
+    fn update(&mut self, process: &Process) -> Vec<proto::HeapSample> {
+        let mappings: Vec<u64> =
+            process.modules.iter().map(|module| self.modules.id(module.clone())).collect();
+        let no_module = self.modules.id(Module { path: NO_MODULE.into(), ..Module::default() });
+        let leaf = self.frames.id((no_module, 0, self.names.id(LEAF.into()))) as u32;
+        let frames: Vec<u32> = (process.frames.iter())
+            .map(|frame| {
+                let name = process.lines(frame).last().map(|line| line.function.clone()).unwrap_or_default();
+                let mapping = frame.module.map_or(no_module, |module| mappings[module as usize]);
+                self.frames.id((mapping, frame.address, self.names.id(name))) as u32
+            })
+            .collect();
+
+        let mut totals = Vec::new();
+        for sample in process.samples.iter().filter(|sample| sample.totals != Totals::default()) {
+            let stack = sample.frames.iter().rev().map(|&frame| frames[frame as usize]).chain([leaf]);
+            let id = self.stacks.id(stack.collect());
+            totals.resize(self.stacks.len(), Totals::default());
+            totals[id as usize - 1] += sample.totals;
+        }
+        let variance = |variance: f64| (variance > 0.0).then_some(variance as f32);
+        let changed = (1..).zip(&totals).filter(|&(id, now)| self.totals.get(id - 1) != Some(now));
+        let changed = changed.map(|(id, now)| proto::HeapSample {
+            callstack_id: Some(id as u64),
+            self_allocated: Some(now.allocated_bytes),
+            self_freed: Some(now.freed_bytes),
+            alloc_count: Some(now.allocated_blocks),
+            free_count: Some(now.freed_blocks),
+            allocated_variance: variance(now.allocated_variance),
+            live_variance: variance(now.live_variance),
+        });
+        let changed = changed.collect();
+        self.totals = totals;
+        changed
+    }
+
+    fn interned_since(&self, known: [usize; 4]) -> impl Iterator<Item = proto::InternedData> {
+        let [modules, names, frames, stacks] = known;
+        let string = |iid, bytes: &[u8]| proto::InternedString { iid: Some(iid), str: Some(bytes.into()) };
+        let modules = || self.modules.after(modules);
+        let tables = proto::InternedData {
+            build_ids: modules().map(|(iid, module)| string(iid, &module.build_id)).collect(),
+            mapping_paths: modules()
+                .map(|(iid, module)| string(iid, mapping_path(module).as_bytes()))
+                .collect(),
+            mappings: modules().map(|(iid, module)| mapping(iid, module)).collect(),
+            function_names: self.names.after(names).map(|(iid, name)| string(iid, name.as_bytes())).collect(),
+            frames: (self.frames.after(frames))
+                .map(|(iid, &(mapping, address, name))| proto::Frame {
+                    iid: Some(iid),
+                    function_name_id: Some(name),
+                    mapping_id: Some(mapping),
+                    rel_pc: Some(address),
+                })
+                .collect(),
+            callstacks: Vec::new(),
+        };
+        let stacks = self.stacks.after(stacks).map(|(iid, frames)| proto::Callstack {
+            iid: Some(iid),
+            frame_ids: frames.iter().map(|&frame| frame.into()).collect(),
+        });
+        let stacks = split(stacks, |stack| 3 * stack.frame_ids.len())
+            .map(|callstacks| proto::InternedData { callstacks, ..Default::default() });
+        [tables].into_iter().chain(stacks).filter(|data| *data != proto::InternedData::default())
+    }
+
+    /// The importer adds up the statistics of all parts, so only the last has them.
+    fn heading(&self, process: &Process, is_last: bool) -> proto::ProcessHeapSamples {
+        let began = (process.time.monotonic_ns.saturating_sub(process.duration_ns), Health::default());
+        let ((start_ns, before), health) = (self.previous.as_ref().unwrap_or(&began), &process.health);
+        let flag = |set: bool| (is_last && set).then_some(true);
+        proto::ProcessHeapSamples {
+            pid: Some(process.pid.into()),
+            timestamp: Some(process.time.monotonic_ns),
+            start_timestamp: Some(*start_ns),
+            heap_name: Some("libc.malloc".into()),
+            sampling_interval_bytes: Some(health.interval_bytes),
+            orig_sampling_interval_bytes: Some(health.interval_bytes),
+            from_startup: Some(health.coverage() == Coverage::FromStart),
+            disconnected: flag(health.state() == State::Disconnected),
+            buffer_overran: flag(health.dropped_samples > 0 || health.behind),
+            buffer_corrupted: flag(health.state() == State::Corrupt),
+            hit_guardrail: flag(health.state() == State::OverLimit || health.overflow_samples > 0),
+            stats: is_last.then(|| proto::ProcessStats {
+                unwinding_errors: Some(health.cut_short_samples.saturating_sub(before.cut_short_samples)),
+                heap_samples: Some(health.samples.saturating_sub(before.samples)),
+            }),
+            health: is_last.then(|| health.clone()),
+            samples: Vec::new(),
+        }
+    }
+}
+
+fn mapping(iid: u64, module: &Module) -> proto::Mapping {
+    proto::Mapping {
+        iid: Some(iid),
+        build_id: Some(iid),
+        path_string_ids: vec![iid],
+        start: Some(module.start),
+        end: Some(module.end),
+        start_offset: Some(0),
+        exact_offset: Some(module.file_offset),
+        load_bias: Some(module.start.wrapping_sub(module.bias).wrapping_sub(module.file_offset)),
+        missing_symbols: module.missing_symbols.clone(),
+    }
+}
+
+fn clocks(process: &Process) -> proto::ClockSnapshot {
+    let time = process.time;
+    let clocks = [
+        (CLOCK_BOOTTIME, time.boot_ns),
+        (CLOCK_MONOTONIC_COARSE, time.monotonic_ns),
+        (CLOCK_REALTIME, time.unix_ns),
+    ];
+    // A time before the snapshot has no place on the trace's clock, so it is set back to the boot.
+    let since_boot_ns = time.monotonic_ns.min(time.boot_ns);
+    let clock = |(id, ns): (u32, u64)| proto::clock_snapshot::Clock {
+        clock_id: Some(id),
+        timestamp: Some(ns.saturating_sub(since_boot_ns)),
+    };
+    proto::ClockSnapshot { clocks: clocks.map(clock).into() }
+}
+
+fn process_tree(process: &Process) -> proto::ProcessTree {
+    let entry = proto::process_tree::Process {
+        pid: Some(process.pid as i32),
+        ppid: Some(process.ppid as i32),
+        uid: Some(process.uid as i32),
+        cmdline: process.cmdline.iter().map(|argument| argument.clone().into()).collect(),
+    };
+    proto::ProcessTree { processes: vec![entry] }
+}

@@ -1,0 +1,132 @@
+//! Writes any number of processes as one gzipped profile.
+
+use std::io::{self, Write};
+use std::sync::Arc;
+
+use flate2::Compression;
+use flate2::write::GzEncoder;
+use heapd_protos::pprof as proto;
+use prost::Message;
+
+use super::View;
+use crate::table::Table;
+use crate::text::printable;
+use crate::{Frame, Module, Process, Totals, blame, health};
+
+const SAMPLE_TYPES: [(&str, &str); 4] = [
+    ("alloc_objects", "count"),
+    ("alloc_space", "bytes"),
+    ("inuse_objects", "count"),
+    ("inuse_space", "bytes"),
+];
+
+pub fn write(processes: &[Process], view: View, output: impl Write) -> io::Result<()> {
+    let mut builder = Builder::default();
+    builder.string("");
+    processes.iter().for_each(|process| builder.add(process));
+    let mut output = GzEncoder::new(output, Compression::fast());
+    output.write_all(&builder.finish(processes, view).encode_to_vec())?;
+    output.finish()?.flush()
+}
+
+#[derive(Default)]
+struct Builder {
+    strings: Table<Arc<str>>,
+    modules: Table<Module>,
+    /// Name and file.
+    functions: Table<(i64, i64)>,
+    /// Mapping id, address and lines.
+    locations: Table<(u64, u64, Vec<proto::Line>)>,
+    profile: proto::Profile,
+}
+
+impl Builder {
+    fn string(&mut self, text: impl Into<Arc<str>>) -> i64 {
+        self.strings.id(text.into()) as i64 - 1
+    }
+
+    fn add(&mut self, process: &Process) {
+        let mappings: Vec<u64> =
+            process.modules.iter().map(|module| self.modules.id(module.clone())).collect();
+        let locations: Vec<u64> =
+            process.frames.iter().map(|frame| self.location(process, frame, &mappings)).collect();
+        let label =
+            proto::Label { key: self.string("pid"), str: self.string(process.pid.to_string()), num: 0 };
+        for sample in process.samples.iter().filter(|sample| sample.totals != Totals::default()) {
+            let totals = sample.totals;
+            let values =
+                [totals.allocated_blocks, totals.allocated_bytes, totals.live_blocks(), totals.live_bytes()];
+            self.profile.sample.push(proto::Sample {
+                location_id: sample.frames.iter().map(|&frame| locations[frame as usize]).collect(),
+                value: values.map(|value| value.try_into().unwrap_or(i64::MAX)).into(),
+                label: vec![label],
+            });
+        }
+        let remarks =
+            [vec![health::basis(&process.health)], health::warnings(&process.health), health::notes(process)];
+        for remark in remarks.concat() {
+            let comment = self.string(printable(&format!("{} {}: {remark}", process.name(), process.pid)));
+            self.profile.comment.push(comment);
+        }
+    }
+
+    fn location(&mut self, process: &Process, frame: &Frame, mappings: &[u64]) -> u64 {
+        let lines = (process.lines(frame).iter())
+            .map(|line| {
+                let function = (self.string(line.function.clone()), self.string(line.file.clone()));
+                proto::Line { function_id: self.functions.id(function), line: line.number.into() }
+            })
+            .collect();
+        let address = frame.address.wrapping_add(process.module_of(frame).map_or(0, |module| module.bias));
+        self.locations.id((frame.module.map_or(0, |module| mappings[module as usize]), address, lines))
+    }
+
+    fn value_type(&mut self, (name, unit): (&str, &str)) -> proto::ValueType {
+        proto::ValueType { r#type: self.string(name), unit: self.string(unit) }
+    }
+
+    /// The flags keep pprof from looking for the binary, where it would pick the nearest symbol.
+    fn mapping(&mut self, id: u64, module: &Module) -> proto::Mapping {
+        proto::Mapping {
+            id,
+            memory_start: module.start,
+            memory_limit: module.end,
+            file_offset: module.file_offset,
+            filename: self.string(&*module.path),
+            build_id: self.string(hex::encode(&module.build_id)),
+            has_functions: true,
+            has_filenames: true,
+            has_line_numbers: true,
+            has_inline_frames: true,
+        }
+    }
+
+    fn finish(mut self, processes: &[Process], view: View) -> proto::Profile {
+        let end_ns = processes.iter().map(|process| process.time.unix_ns).max().unwrap_or(0);
+        let starts = processes.iter().map(|process| process.time.unix_ns.saturating_sub(process.duration_ns));
+        let modules = std::mem::take(&mut self.modules);
+        proto::Profile {
+            sample_type: SAMPLE_TYPES.map(|names| self.value_type(names)).into(),
+            default_sample_type: self.string(if view == View::Heap { "inuse_space" } else { "alloc_space" }),
+            period_type: Some(self.value_type(("space", "bytes"))),
+            period: processes.iter().map(|process| process.health.interval_bytes as i64).max().unwrap_or(0),
+            time_nanos: end_ns as i64,
+            duration_nanos: (end_ns - starts.min().unwrap_or(0)) as i64,
+            drop_frames: self.string(blame::ALLOCATORS),
+            mapping: modules.after(0).map(|(id, module)| self.mapping(id, module)).collect(),
+            function: (self.functions.after(0))
+                .map(|(id, &(name, filename))| proto::Function { id, name, system_name: 0, filename })
+                .collect(),
+            location: (self.locations.after(0))
+                .map(|(id, (mapping_id, address, line))| proto::Location {
+                    id,
+                    mapping_id: *mapping_id,
+                    address: *address,
+                    line: line.clone(),
+                })
+                .collect(),
+            string_table: self.strings.after(0).map(|(_, text)| text.as_bytes().into()).collect(),
+            ..self.profile
+        }
+    }
+}
