@@ -51,8 +51,8 @@ pub fn warnings(health: &Health) -> Vec<String> {
     );
     warn(
         health.state() == State::Disconnected,
-        "incomplete: the socket closed without notice, so the process was killed, called _exit, closed \
-         it or entered a sandbox; the ring transport survives all of these"
+        "incomplete: the socket closed without notice, so the process was killed, called _exit or \
+         exec, closed it or entered a sandbox; the ring transport survives all of these"
             .into(),
     );
     warn(

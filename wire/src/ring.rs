@@ -88,15 +88,15 @@ pub struct Reader {
 impl Reader {
     /// Visits finished records until there are no more or about `budget_words` new words are read.
     /// Returns the number of new words.
-    pub fn drain(
+    pub fn drain<E: From<Corrupt>>(
         &mut self,
         ring: Ring,
         budget_words: u64,
-        mut visit: impl FnMut(&[u64]) -> Result<(), Corrupt>,
-    ) -> Result<u64, Corrupt> {
+        mut visit: impl FnMut(&[u64]) -> Result<(), E>,
+    ) -> Result<u64, E> {
         let (head, before) = (ring.head.load(Acquire), self.scanned);
         if head < before || head - self.tail() > ring.words.len() as u64 {
-            return Err(Corrupt);
+            return Err(Corrupt.into());
         }
         if head == before && self.holes.is_empty() {
             return Ok(0);
@@ -106,7 +106,7 @@ impl Reader {
         }
         self.scanned = self.scan(ring, before..head, before.saturating_add(budget_words), &mut visit)?;
         if self.holes.iter().map(|hole| hole.end - hole.start).sum::<u64>() > MAX_HOLE_WORDS {
-            return Err(Corrupt);
+            return Err(Corrupt.into());
         }
         ring.tail.store(self.tail(), Release);
         Ok(self.scanned - before)
@@ -122,13 +122,13 @@ impl Reader {
     }
 
     /// Reads `range` up to the first end of a record past `pause_at`, and returns how far it came.
-    fn scan(
+    fn scan<E: From<Corrupt>>(
         &mut self,
         ring: Ring,
         range: Range<u64>,
         pause_at: u64,
-        visit: &mut impl FnMut(&[u64]) -> Result<(), Corrupt>,
-    ) -> Result<u64, Corrupt> {
+        visit: &mut impl FnMut(&[u64]) -> Result<(), E>,
+    ) -> Result<u64, E> {
         let load = |position, order| ring.word(position).map_or(0, |word| word.load(order));
         let mut position = range.start;
         while position < range.end {
@@ -143,7 +143,7 @@ impl Reader {
             }
             let end = position + record::length_words(header)? as u64;
             if end > range.end {
-                return Err(Corrupt);
+                return Err(Corrupt.into());
             }
             self.record.clear();
             self.record.push(header);

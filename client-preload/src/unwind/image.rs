@@ -49,10 +49,8 @@ impl<'a> Image<'a> {
             return None;
         }
         // SAFETY: they are aligned and lie within that page.
-        Some(Self {
-            bias,
-            headers: unsafe { core::slice::from_raw_parts((start + header.e_phoff) as _, count) },
-        })
+        let headers = unsafe { core::slice::from_raw_parts((start + header.e_phoff) as _, count) };
+        Some(Self { bias, headers })
     }
 
     /// The bounds of all executable segments, and the file offset of the first.

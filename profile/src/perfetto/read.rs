@@ -1,13 +1,12 @@
 //! Reads a trace back: the last dump of each recording.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 
 use foldhash::HashMap;
 use heapd_protos::perfetto::{self as proto, TracePacket};
 use prost::Message;
 
-use super::{CLOCK_BOOTTIME, CLOCK_MONOTONIC_COARSE, CLOCK_REALTIME, LEAF, NO_MODULE};
+use super::{CLOCK_BOOTTIME, CLOCK_MONOTONIC_COARSE, CLOCK_REALTIME, LEAF, NO_MODULE, Symbols};
 use crate::health::Health;
 use crate::model::address_label;
 use crate::{Clock, Frame, Line, Module, Process, Sample, Totals};
@@ -57,8 +56,7 @@ pub fn read(trace: &[u8]) -> Result<Vec<Process>, ReadError> {
 struct Reader {
     clock: Clock,
     sequences: BTreeMap<u32, Sequence>,
-    /// By path and build id, then by address.
-    symbols: HashMap<(String, Vec<u8>), HashMap<u64, Arc<[Line]>>>,
+    symbols: Symbols,
 }
 
 impl Reader {

@@ -3,7 +3,6 @@
 //! Each recording has a packet sequence of its own. Within it the importer subtracts a stack's previous
 //! totals, so a stack keeps one id for good, and is written only when it has changed.
 
-use std::collections::BTreeMap;
 use std::io::{self, Write};
 use std::sync::Arc;
 
@@ -13,6 +12,7 @@ use prost::Message;
 
 use super::{
     CLOCK_BOOTTIME, CLOCK_MONOTONIC_COARSE, CLOCK_REALTIME, LEAF, NEEDS_STATE, NO_MODULE, STATE_CLEARED,
+    Symbols,
 };
 use crate::health::{Coverage, Health, State};
 use crate::table::Table;
@@ -32,13 +32,12 @@ pub struct TraceWriter<W> {
     output: W,
     sequences: HashMap<u64, Sequence>,
     sequence_count: u32,
-    /// By path and build id, then by address.
-    symbols: BTreeMap<(String, Vec<u8>), BTreeMap<u64, Arc<[Line]>>>,
+    symbols: Symbols,
 }
 
 impl<W: Write> TraceWriter<W> {
     pub fn new(output: W) -> Self {
-        Self { output, sequences: HashMap::default(), sequence_count: 0, symbols: BTreeMap::new() }
+        Self { output, sequences: HashMap::default(), sequence_count: 0, symbols: Symbols::new() }
     }
 
     /// Dumps of one recording must come in order of time, and none after its last.

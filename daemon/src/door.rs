@@ -1,0 +1,195 @@
+//! Accepts connections, and finds out whether each is a host's or `heapctl`'s.
+
+use std::io::{self, ErrorKind};
+use std::os::fd::AsRawFd;
+use std::os::unix::net::UnixListener;
+use std::sync::Arc;
+use std::time::Duration;
+
+use foldhash::HashMap;
+use heapd_protos::CONTROL_MAGIC;
+use heapd_wire::hello::{self, Hello, HelloError};
+use parking_lot::Mutex;
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
+use tokio::runtime::Handle;
+
+use crate::accounts::{Charge, Resource};
+use crate::control;
+use crate::peer::{Connection, Foreign};
+use crate::recording::Recording;
+use crate::registry::Registry;
+
+const GREETING_TIMEOUT: Duration = Duration::from_secs(10);
+/// The kernel's usual limit on waiting connections, so one round takes in all that were there before it.
+const ACCEPTS_PER_ROUND: usize = 4096;
+/// How much of one socket is booked before the others get a turn.
+const TURN_WORDS: u64 = 1 << 13;
+
+pub struct Door {
+    pub registry: Arc<Registry>,
+    listener: UnixListener,
+    runtime: Handle,
+    /// Those whose greeting is not complete, by descriptor. It is locked all through a round of admissions.
+    waiting: Mutex<HashMap<i32, Visitor>>,
+}
+
+struct Visitor {
+    connection: Arc<Connection>,
+    greeting: Vec<u8>,
+    sent: Foreign,
+    /// A host whose hello is there at once needs none.
+    seat: Option<Charge>,
+}
+
+impl Door {
+    pub fn new(listener: UnixListener, registry: Arc<Registry>, runtime: Handle) -> io::Result<Arc<Self>> {
+        listener.set_nonblocking(true)?;
+        Ok(Arc::new(Self { registry, listener, runtime, waiting: Mutex::default() }))
+    }
+
+    pub async fn serve(self: Arc<Self>) -> io::Result<()> {
+        let listener = AsyncFd::with_interest(self.listener.try_clone()?, Interest::READABLE)?;
+        loop {
+            let mut ready = listener.readable().await?;
+            match self.accept(64) {
+                Ok(()) => tokio::task::yield_now().await,
+                Err(error) if error.kind() == ErrorKind::WouldBlock => ready.clear_ready(),
+                Err(error) => {
+                    tracing::warn!(%error, "cannot accept a connection");
+                    tokio::time::sleep(Duration::from_millis(200)).await;
+                }
+            }
+        }
+    }
+
+    /// Ends the recordings of hosts that have gone, and admits those that have said hello by now.
+    pub fn review(self: &Arc<Self>) {
+        self.admit_pending();
+        let recordings = self.registry.recordings();
+        recordings.iter().for_each(Recording::check_host);
+        let over: Vec<_> = recordings.iter().filter(|recording| recording.is_over()).collect();
+        if !over.is_empty() {
+            // Whatever these became by exec has said hello by now, or is still alive and was seen to be.
+            self.admit_pending();
+            over.into_iter().for_each(|recording| self.registry.conclude(recording));
+        }
+    }
+
+    fn admit_pending(self: &Arc<Self>) {
+        self.waiting.lock().retain(|_, visitor| self.hear(visitor));
+        let _ = self.accept(ACCEPTS_PER_ROUND);
+    }
+
+    fn accept(self: &Arc<Self>, count: usize) -> io::Result<()> {
+        for _ in 0..count {
+            let mut waiting = self.waiting.lock();
+            let Ok(connection) = Connection::new(self.listener.accept()?.0).map(Arc::new) else { continue };
+            let seat = self.registry.accounts.take(connection.peer.rights.uid, Resource::Connections, 1);
+            let mut visitor = Visitor {
+                connection: connection.clone(),
+                greeting: Vec::new(),
+                sent: Foreign::default(),
+                seat,
+            };
+            if !self.hear(&mut visitor) {
+                continue;
+            }
+            if visitor.seat.is_some() {
+                waiting.insert(connection.as_raw_fd(), visitor);
+                self.runtime.spawn(self.clone().await_greeting(connection));
+            } else {
+                control::refuse_busy(&connection);
+            }
+        }
+        Ok(())
+    }
+
+    async fn await_greeting(self: Arc<Self>, connection: Arc<Connection>) {
+        // `connection` keeps the number from being used again while this task runs.
+        let number = connection.as_raw_fd();
+        let listen = async {
+            let watch = connection.watch(Interest::READABLE)?;
+            loop {
+                watch.readable().await?.clear_ready();
+                let mut waiting = self.waiting.lock();
+                if !waiting.get_mut(&number).is_some_and(|visitor| self.hear(visitor)) {
+                    waiting.remove(&number);
+                    return io::Result::Ok(());
+                }
+            }
+        };
+        let _ = tokio::time::timeout(GREETING_TIMEOUT, listen).await;
+        self.waiting.lock().remove(&number);
+    }
+
+    /// Reads what has arrived, and acts on a whole greeting. Returns whether more is awaited.
+    fn hear(self: &Arc<Self>, visitor: &mut Visitor) -> bool {
+        const HELLO_BYTES: usize = 8 * hello::WORDS;
+        let Visitor { connection, greeting, sent, seat } = visitor;
+        loop {
+            let wanted = if greeting.len() < CONTROL_MAGIC.len() { CONTROL_MAGIC.len() } else { HELLO_BYTES };
+            let mut buffer = [0; HELLO_BYTES];
+            match connection.receive(&mut buffer[greeting.len()..wanted]) {
+                Ok((bytes @ 1.., mut more)) if sent.0.len() + more.0.len() <= 1 => {
+                    greeting.extend(&buffer[greeting.len()..][..bytes]);
+                    sent.0.append(&mut more.0);
+                }
+                Err(error) if error.kind() == ErrorKind::WouldBlock => return true,
+                _ => return false,
+            }
+            if *greeting == CONTROL_MAGIC {
+                match seat.take() {
+                    Some(seat) => {
+                        drop(self.runtime.spawn(control::serve(self.clone(), connection.clone(), seat)))
+                    }
+                    None => control::refuse_busy(connection),
+                }
+                return false;
+            }
+            let words: Vec<u64> =
+                greeting.as_chunks().0.iter().map(|bytes| u64::from_ne_bytes(*bytes)).collect();
+            match Hello::decode(&words) {
+                Ok(hello) => self.admit(connection, hello, sent),
+                Err(HelloError::OtherVersion(version)) => {
+                    let reason = format!(
+                        "its shim speaks version {version} and this heapd {}; start it with the library that \
+                         `heapctl shim` names",
+                        heapd_wire::VERSION
+                    );
+                    self.registry.refuse(&connection.peer, sent, reason);
+                }
+                Err(_)
+                    if words.len() < hello::WORDS
+                        && words.first().is_none_or(|&word| word == hello::MAGIC) =>
+                {
+                    continue;
+                }
+                Err(HelloError::Corrupt) => {}
+            }
+            return false;
+        }
+    }
+
+    fn admit(&self, connection: &Arc<Connection>, hello: Hello, sent: &mut Foreign) {
+        let Some(recording) = self.registry.admit(connection, hello, sent) else { return };
+        if recording.hello.layout.ring_words() == 0 {
+            self.runtime.spawn(follow_stream(recording, connection.clone()));
+        } else {
+            // The program's file should be opened while it is still there.
+            recording.drain(TURN_WORDS);
+        }
+    }
+}
+
+async fn follow_stream(recording: Arc<Recording>, connection: Arc<Connection>) -> io::Result<()> {
+    let watch = connection.watch(Interest::READABLE)?;
+    loop {
+        let mut ready = watch.readable().await?;
+        match recording.drain(TURN_WORDS) {
+            Some(TURN_WORDS..) => tokio::task::yield_now().await,
+            Some(_) if !ready.ready().is_read_closed() => ready.clear_ready(),
+            _ => return Ok(()),
+        }
+    }
+}

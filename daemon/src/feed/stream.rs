@@ -1,0 +1,90 @@
+//! Records that come over the socket itself.
+
+use std::io::ErrorKind;
+use std::net::Shutdown;
+use std::sync::Arc;
+
+use heapd_wire::record::{self, Record, Status};
+
+use super::{Closing, book};
+use crate::books::{Books, Fault};
+use crate::peer::Connection;
+
+/// More than a socket's buffer can hold, so that a host which never pauses cannot hold up a dump.
+const CATCH_UP_WORDS: u64 = 2 << 20;
+const CHUNK_BYTES: usize = 16 << 10;
+
+pub struct StreamFeed {
+    connection: Arc<Connection>,
+    /// The start of a record whose end has not arrived.
+    pending: Vec<u8>,
+    status: Status,
+    said_goodbye: bool,
+    closed: bool,
+}
+
+impl StreamFeed {
+    pub fn new(connection: Arc<Connection>) -> Self {
+        Self {
+            connection,
+            pending: Vec::new(),
+            status: Status::default(),
+            said_goodbye: false,
+            closed: false,
+        }
+    }
+
+    /// Returns fewer than `budget_words` only if the socket is empty or closed.
+    pub fn drain(&mut self, books: &mut Books, budget_words: u64) -> Result<u64, Fault> {
+        let (mut chunk, mut bytes) = ([0; CHUNK_BYTES], 0);
+        while !self.closed && bytes / 8 < budget_words {
+            match self.connection.receive(&mut chunk) {
+                Ok((_, sent)) if !sent.0.is_empty() => return Err(Fault::Corrupt),
+                Ok((length @ 1.., _)) => {
+                    bytes += length as u64;
+                    self.pending.extend(&chunk[..length]);
+                    self.book_pending(books)?;
+                }
+                Err(error) if error.kind() == ErrorKind::WouldBlock => break,
+                _ => self.closed = true,
+            }
+        }
+        Ok(bytes / 8)
+    }
+
+    pub fn catch_up(&mut self, books: &mut Books) -> Result<(), Fault> {
+        self.drain(books, CATCH_UP_WORDS).map(drop)
+    }
+
+    pub fn closing(&self) -> Option<Closing> {
+        self.closed.then_some(if self.said_goodbye { Closing::Complete } else { Closing::Unexplained })
+    }
+
+    pub fn status(&self) -> Status {
+        self.status
+    }
+
+    fn book_pending(&mut self, books: &mut Books) -> Result<(), Fault> {
+        let words: Vec<u64> =
+            self.pending.as_chunks().0.iter().map(|bytes| u64::from_ne_bytes(*bytes)).collect();
+        let mut rest = words.as_slice();
+        while let Some(&header) = rest.first()
+            && let Some(words) = rest.split_off(..record::length_words(header)?)
+        {
+            match Record::decode(words)? {
+                Record::Status(status) => self.status = self.status.latest(status),
+                Record::Goodbye => self.said_goodbye = true,
+                record => book(books, record)?,
+            }
+        }
+        self.pending.drain(..8 * (words.len() - rest.len()));
+        Ok(())
+    }
+}
+
+impl Drop for StreamFeed {
+    /// Tells the host, and wakes the task that watches the socket.
+    fn drop(&mut self) {
+        let _ = self.connection.socket().shutdown(Shutdown::Both);
+    }
+}

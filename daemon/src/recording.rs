@@ -1,0 +1,254 @@
+//! One process image, from its hello to its last profile.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use heapd_profile::health::{Coverage, Health, State};
+use heapd_profile::{Clock, Process, Totals};
+use heapd_protos::control::Entry;
+use heapd_wire::hello::Hello;
+use heapd_wire::record::Status;
+use parking_lot::Mutex;
+
+use crate::accounts::Charge;
+use crate::books::{Books, Fault};
+use crate::clock;
+use crate::feed::{Closing, Feed};
+use crate::peer::Peer;
+use crate::symbols::{Helpers, Names, Worker};
+
+/// How long after its socket closes a living process may still turn out to have called exec.
+const EXEC_GRACE: Duration = Duration::from_secs(1);
+/// In the flags of `/proc/PID/stat`.
+const PF_EXITING: u32 = 4;
+
+pub struct Recording {
+    pub id: u64,
+    pub peer: Peer,
+    pub hello: Hello,
+    pub worker: Worker,
+    began: Clock,
+    ledger: Mutex<Ledger>,
+    names: Names,
+    replaced: AtomicBool,
+    _seat: Charge,
+}
+
+struct Ledger {
+    books: Books,
+    /// Gone once the recording has ended.
+    feed: Option<Feed>,
+    end: Option<End>,
+    /// How many modules the worker has been asked to open.
+    pinned_modules: usize,
+}
+
+#[derive(Clone, Copy)]
+struct End {
+    state: State,
+    time: Clock,
+    status: Status,
+}
+
+/// What a recording is made from.
+pub struct Parts {
+    pub peer: Peer,
+    pub hello: Hello,
+    pub books: Books,
+    pub feed: Feed,
+    pub worker: Worker,
+    pub seat: Charge,
+}
+
+impl Recording {
+    pub fn new(id: u64, parts: Parts) -> Arc<Self> {
+        let Parts { peer, hello, books, feed, worker, seat } = parts;
+        Arc::new(Self {
+            id,
+            names: Names::new(id, peer.clone()),
+            peer,
+            hello,
+            worker,
+            began: clock::now(),
+            ledger: Mutex::new(Ledger { books, feed: Some(feed), end: None, pinned_modules: 0 }),
+            replaced: AtomicBool::new(false),
+            _seat: seat,
+        })
+    }
+
+    pub fn pid(&self) -> u32 {
+        if self.peer.pid == 0 { self.hello.pid } else { self.peer.pid }
+    }
+
+    pub fn uid(&self) -> u32 {
+        self.peer.rights.uid
+    }
+
+    /// Books about `budget_words`, and returns how many it was. Returns `None` once the feed has closed.
+    pub fn drain(self: &Arc<Self>, budget_words: u64) -> Option<u64> {
+        self.feed_books(&mut self.ledger.lock(), |feed, books| feed.drain(books, budget_words))
+    }
+
+    /// Like [`drain`](Self::drain), but passes over a recording that another thread is busy with.
+    pub fn try_drain(self: &Arc<Self>, budget_words: u64) -> Option<u64> {
+        self.feed_books(&mut *self.ledger.try_lock()?, |feed, books| feed.drain(books, budget_words))
+    }
+
+    /// Ends the recording if its host has gone.
+    pub fn check_host(self: &Arc<Self>) {
+        let mut ledger = self.ledger.lock();
+        if matches!(ledger.feed, Some(Feed::Stream(_))) {
+            self.feed_books(&mut ledger, Feed::catch_up);
+        }
+        let Some(closing) = ledger.feed.as_ref().and_then(Feed::closing) else { return };
+        self.feed_books(&mut ledger, Feed::catch_up);
+        if closing == Closing::Complete && self.hello.layout.ring_words() > 0 && self.is_process_alive() {
+            self.mark_replaced();
+        }
+        ledger.end(if closing == Closing::Complete { State::Ended } else { State::Disconnected });
+    }
+
+    /// The process has gone on to another image.
+    pub fn mark_replaced(&self) {
+        self.replaced.store(true, Relaxed);
+    }
+
+    pub fn is_running(&self) -> bool {
+        self.ledger.lock().end.is_none()
+    }
+
+    /// Whether it has ended, and no news of an exec can still come from a host that has not connected.
+    pub fn is_over(&self) -> bool {
+        let Some(end) = self.ledger.lock().end else { return false };
+        let waited = Duration::from_nanos(clock::now().monotonic_ns - end.time.monotonic_ns);
+        end.state != State::Disconnected
+            || waited > EXEC_GRACE
+            || self.replaced.load(Relaxed)
+            || !self.is_process_alive()
+    }
+
+    pub fn entry(self: &Arc<Self>) -> Entry {
+        let mut ledger = self.ledger.lock();
+        self.feed_books(&mut ledger, Feed::catch_up);
+        let (health, time) = self.health(&ledger);
+        let totals = as_of(health.state(), ledger.books.totals());
+        Entry {
+            pid: self.pid(),
+            uid: self.uid(),
+            cmdline: self.cmdline(),
+            live_bytes: totals.live_bytes(),
+            allocated_bytes: totals.allocated_bytes,
+            duration_ns: time.monotonic_ns - self.began.monotonic_ns,
+            health: Some(health),
+        }
+    }
+
+    /// Everything that the host reported before this call, with symbols. Runs on the worker.
+    pub fn snapshot(self: &Arc<Self>, helpers: &mut Helpers) -> Process {
+        let mut ledger = self.ledger.lock();
+        self.feed_books(&mut ledger, Feed::catch_up);
+        let (mut sheet, (mut health, time)) = (ledger.books.sheet(), self.health(&ledger));
+        drop(ledger);
+
+        let (modules, frames) = self.names.resolve(&sheet, helpers);
+        health.static_allocator = self.names.static_allocator();
+        sheet.samples.iter_mut().for_each(|sample| sample.totals = as_of(health.state(), sample.totals));
+        Process {
+            recording: self.id,
+            pid: self.pid(),
+            // In another pid namespace, its number for its parent means nothing here.
+            ppid: if self.hello.pid == self.pid() { self.hello.ppid } else { 0 },
+            uid: self.uid(),
+            cmdline: self.cmdline(),
+            time,
+            duration_ns: time.monotonic_ns - self.began.monotonic_ns,
+            health,
+            modules,
+            frames,
+            samples: sheet.samples,
+        }
+    }
+
+    /// Lets go of the modules' files. Runs on the worker.
+    pub fn close_files(&self, helpers: &mut Helpers) {
+        self.names.close_files(helpers);
+    }
+
+    fn feed_books<T>(
+        self: &Arc<Self>,
+        ledger: &mut Ledger,
+        action: impl FnOnce(&mut Feed, &mut Books) -> Result<T, Fault>,
+    ) -> Option<T> {
+        let result = action(ledger.feed.as_mut()?, &mut ledger.books);
+        for module in ledger.books.modules_after(ledger.pinned_modules) {
+            let (recording, module) = (self.clone(), module.clone());
+            self.worker.run(move |helpers| recording.names.pin(&module, helpers));
+            ledger.pinned_modules += 1;
+        }
+        let stop = |fault: &Fault| {
+            tracing::warn!(pid = self.pid(), uid = self.uid(), ?fault, "stopped a recording");
+            ledger.end(if *fault == Fault::Corrupt { State::Corrupt } else { State::OverLimit });
+        };
+        result.inspect_err(stop).ok()
+    }
+
+    fn health(&self, ledger: &Ledger) -> (Health, Clock) {
+        let End { state, time, status } = ledger.end.unwrap_or_else(|| ledger.now(State::Running));
+        let is_replaced = self.replaced.load(Relaxed) && matches!(state, State::Ended | State::Disconnected);
+        let coverage = match self.hello {
+            Hello { forked: true, .. } => Coverage::FromFork,
+            Hello { from_start: true, .. } => Coverage::FromStart,
+            _ => Coverage::Late,
+        };
+        let health = Health {
+            state: if is_replaced { State::Replaced } else { state }.into(),
+            coverage: coverage.into(),
+            interval_bytes: self.hello.interval_bytes,
+            dropped_samples: status.losses.dropped_samples,
+            dropped_bytes: status.losses.dropped_bytes,
+            missed_frees: status.losses.missed_frees,
+            unseen_forks: status.losses.unseen_forks,
+            behind: status.setbacks > status.settled,
+            bad_setting: self.hello.bad_setting,
+            rival_module: String::from_utf8_lossy(&self.hello.rival).into(),
+            static_allocator: self.names.static_allocator(),
+            ..ledger.books.health()
+        };
+        (health, time)
+    }
+
+    fn cmdline(&self) -> Vec<String> {
+        String::from_utf8_lossy(&self.hello.cmdline).split_terminator('\0').map(String::from).collect()
+    }
+
+    fn is_process_alive(&self) -> bool {
+        let stat = procfs::process::Process::new(self.peer.pid as i32).and_then(|process| process.stat());
+        stat.is_ok_and(|stat| stat.starttime == self.hello.start_ticks && stat.flags & PF_EXITING == 0)
+    }
+}
+
+impl Ledger {
+    fn now(&self, state: State) -> End {
+        End { state, time: clock::now(), status: self.feed.as_ref().map(Feed::status).unwrap_or_default() }
+    }
+
+    fn end(&mut self, state: State) {
+        self.end = self.end.or(Some(self.now(state)));
+        self.feed = None;
+    }
+}
+
+/// An exec frees everything.
+fn as_of(state: State, totals: Totals) -> Totals {
+    if state != State::Replaced {
+        return totals;
+    }
+    Totals {
+        freed_bytes: totals.allocated_bytes,
+        freed_blocks: totals.allocated_blocks,
+        live_variance: 0.0,
+        ..totals
+    }
+}

@@ -1,0 +1,91 @@
+//! An ELF file on disk, open and mapped.
+
+use std::fs::{File, Metadata};
+use std::io;
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use heapd_protos::symbols::Module;
+use memmap2::Mmap;
+use object::read::elf::{ElfFile64, ProgramHeader};
+use object::{Endianness, Object, elf};
+
+/// Device, inode, size and time of the last write.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct FileId(u64, u64, u64, i64, i64);
+
+impl FileId {
+    fn of(file: &Metadata) -> Self {
+        Self(file.dev(), file.ino(), file.size(), file.mtime(), file.mtime_nsec())
+    }
+}
+
+pub struct Elf {
+    pub id: FileId,
+    file: File,
+    bytes: Mmap,
+}
+
+impl Elf {
+    /// `handle` was opened with `O_PATH`, which neither waits for a FIFO nor wakes a device.
+    pub fn open(handle: OwnedFd) -> io::Result<Self> {
+        let handle = File::from(handle);
+        let metadata = handle.metadata()?;
+        if !metadata.is_file() {
+            return Err(io::Error::other("it is not a regular file"));
+        }
+        let file = File::open(path_of(&handle))?;
+        // SAFETY: a file that changes under the mapping can give wrong answers or crash this process.
+        // That is why it is a process apart, which holds nothing that the file's reader may not see.
+        let bytes = unsafe { Mmap::map(&file)? };
+        Ok(Self { id: FileId::of(&metadata), file, bytes })
+    }
+
+    pub fn is_unchanged(&self) -> bool {
+        self.file.metadata().is_ok_and(|now| FileId::of(&now) == self.id)
+    }
+
+    pub fn bytes(&self) -> &[u8] {
+        &self.bytes
+    }
+
+    pub fn parse(&self) -> Option<ElfFile64<'_, Endianness>> {
+        ElfFile64::parse(self.bytes()).ok()
+    }
+
+    /// A path that leads to this very file: its own if that still does, since split DWARF lies beside it.
+    pub fn path(&self) -> PathBuf {
+        let leads_here =
+            |path: &PathBuf| Path::metadata(path).is_ok_and(|found| FileId::of(&found) == self.id);
+        std::fs::read_link(path_of(&self.file)).ok().filter(leads_here).unwrap_or_else(|| path_of(&self.file))
+    }
+
+    pub fn has_build_id(&self, build_id: &[u8]) -> bool {
+        self.parse().is_some_and(|elf| elf.build_id() == Ok(Some(build_id)))
+    }
+
+    /// Whether this is the file that `module` was loaded from.
+    pub fn is(&self, module: &Module) -> bool {
+        if module.build_id.is_empty() {
+            self.fingerprint() == Some(module.fingerprint)
+        } else {
+            self.has_build_id(&module.build_id)
+        }
+    }
+
+    fn fingerprint(&self) -> Option<u64> {
+        let elf = self.parse()?;
+        let (headers, endian) = (elf.elf_program_headers(), elf.endian());
+        let eh_frame_hdr = headers.iter().find(|header| header.p_type(endian) == elf::PT_GNU_EH_FRAME);
+        let eh_frame_hdr = eh_frame_hdr.and_then(|header| header.data(endian, self.bytes()).ok());
+        Some(heapd_wire::identity::fingerprint(
+            object::bytes_of_slice(headers),
+            eh_frame_hdr.unwrap_or_default(),
+        ))
+    }
+}
+
+fn path_of(file: &File) -> PathBuf {
+    format!("/proc/self/fd/{}", file.as_raw_fd()).into()
+}

@@ -1,0 +1,140 @@
+//! The symbols of one recording. An address is looked up once and keeps its name from then on, since
+//! the readers of periodic dumps tell stacks apart by name.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, OnceLock};
+
+use foldhash::HashMap;
+use heapd_profile::{Frame, Line, Module};
+use heapd_protos::symbols::{self as proto, Answer, Request};
+use heapd_wire::record;
+use parking_lot::Mutex;
+
+use super::Helpers;
+use crate::books::{Place, Sheet};
+use crate::peer::Peer;
+
+const ADDRESSES_PER_REQUEST: usize = 4096;
+
+pub struct Names {
+    recording: u64,
+    peer: Peer,
+    static_allocator: OnceLock<String>,
+    known: Mutex<Known>,
+}
+
+#[derive(Default)]
+struct Known {
+    /// By index of place.
+    lines: Vec<Arc<[Line]>>,
+    /// By module id: why it has no symbols, or nothing.
+    missing: HashMap<u16, String>,
+}
+
+impl Names {
+    pub fn new(recording: u64, peer: Peer) -> Self {
+        Self { recording, peer, static_allocator: OnceLock::new(), known: Mutex::default() }
+    }
+
+    /// Opens the module's file now, since it may be deleted or replaced before the first dump.
+    pub fn pin(&self, module: &record::Module, helpers: &mut Helpers) {
+        let find_allocator = module.is_program && self.static_allocator.get().is_none();
+        let answer = helpers.ask(&self.peer.rights, &Request { find_allocator, ..self.request(module) });
+        if find_allocator {
+            let _ = self.static_allocator.set(answer.static_allocator);
+        }
+    }
+
+    pub fn close_files(&self, helpers: &mut Helpers) {
+        helpers.ask(&self.peer.rights, &Request { recording: self.recording, ..Request::default() });
+    }
+
+    pub fn static_allocator(&self) -> String {
+        self.static_allocator.get().cloned().unwrap_or_default()
+    }
+
+    /// The sheet's modules, and a frame for each of its places.
+    pub fn resolve(&self, sheet: &Sheet, helpers: &mut Helpers) -> (Vec<Module>, Vec<Frame>) {
+        if let Some(program) = sheet.modules.first().filter(|_| self.static_allocator.get().is_none()) {
+            self.pin(program, helpers);
+        }
+        let indices: HashMap<u16, u32> = sheet.modules.iter().map(|module| module.id).zip(0..).collect();
+        let mut known = self.known.lock();
+        let mut wanted = BTreeMap::<u32, Vec<(usize, u64)>>::new();
+        for (index, place) in sheet.places.iter().enumerate().skip(known.lines.len()) {
+            known.lines.push(match place {
+                Place::Marker(name) => [Line::named(name)].into(),
+                Place::Code(frame) => {
+                    if let Some(&module) = indices.get(&frame.module()) {
+                        wanted.entry(module).or_default().push((index, frame.address()));
+                    }
+                    Arc::default()
+                }
+            });
+        }
+        for (module, places) in wanted {
+            self.look_up(&sheet.modules[module as usize], &places, &mut known, helpers);
+        }
+
+        let frames = sheet.places.iter().zip(known.lines.iter().cloned()).map(|(place, lines)| match place {
+            Place::Marker(_) => Frame { module: None, address: 0, lines },
+            Place::Code(frame) => {
+                Frame { module: indices.get(&frame.module()).copied(), address: frame.address(), lines }
+            }
+        });
+        let modules = sheet.modules.iter().map(|module| describe(module, known.missing.get(&module.id)));
+        (modules.collect(), frames.collect())
+    }
+
+    fn look_up(
+        &self,
+        module: &record::Module,
+        places: &[(usize, u64)],
+        known: &mut Known,
+        helpers: &mut Helpers,
+    ) {
+        for places in places.chunks(ADDRESSES_PER_REQUEST) {
+            let addresses = places.iter().map(|&(_, address)| address).collect();
+            let Answer { places: found, strings, missing, .. } =
+                helpers.ask(&self.peer.rights, &Request { addresses, ..self.request(module) });
+            known.missing.entry(module.id).or_insert(missing);
+            if found.is_empty() {
+                return;
+            }
+            let strings: Vec<Arc<str>> = strings.into_iter().map(Arc::from).collect();
+            let string = |index: u32| strings.get(index as usize).cloned().unwrap_or_default();
+            for (&(index, _), place) in places.iter().zip(found) {
+                let line = |line: &proto::Line| Line {
+                    function: string(line.function),
+                    file: string(line.file),
+                    number: line.number,
+                };
+                known.lines[index] = place.lines.iter().map(line).collect();
+            }
+        }
+    }
+
+    fn request(&self, module: &record::Module) -> Request {
+        let module = proto::Module {
+            path: module.path.clone(),
+            build_id: module.build_id.clone(),
+            fingerprint: module.fingerprint,
+            is_program: module.is_program,
+        };
+        Request { recording: self.recording, pid: self.peer.pid, module: Some(module), ..Request::default() }
+    }
+}
+
+fn describe(module: &record::Module, missing: Option<&String>) -> Module {
+    // The wire drops the top bit, which only a negative bias has.
+    let bias = ((module.bias << 1) as i64 >> 1) as u64;
+    Module {
+        path: String::from_utf8_lossy(&module.path).into(),
+        build_id: module.build_id.clone(),
+        start: module.code_start.wrapping_add(bias),
+        end: module.code_end.wrapping_add(bias),
+        file_offset: module.code_file_offset,
+        bias,
+        missing_symbols: missing.filter(|reason| !reason.is_empty()).cloned(),
+    }
+}

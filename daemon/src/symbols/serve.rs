@@ -1,0 +1,147 @@
+//! The symbolizer process.
+
+use std::ffi::OsString;
+use std::io;
+use std::os::fd::AsFd;
+use std::os::unix::ffi::OsStringExt;
+use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::rc::{Rc, Weak};
+
+use foldhash::HashMap;
+use heapd_protos::symbols::{Answer, Line, Module, Place, Request, Rights, Setup};
+use indexmap::{IndexMap, IndexSet};
+use nix::sys::resource::{Resource, setrlimit};
+use nix::unistd::{self, Gid, Uid};
+
+use super::elf::{Elf, FileId};
+use super::locate::Search;
+use super::table::Table;
+use super::{SYMBOLIZER_ARGUMENT, allocators, framing};
+
+const MAX_MEMORY_BYTES: u64 = 4 << 30;
+/// How many modules stay parsed.
+const MAX_TABLES: usize = 64;
+const MAX_ALLOCATOR_VERDICTS: usize = 4096;
+const MAX_STRING_BYTES: usize = 4096;
+/// How deep inlining is followed at one address.
+const MAX_LINES: usize = 128;
+
+/// Does a symbolizer's whole work, if this process was started to be one.
+pub fn serve_if_asked() -> Option<ExitCode> {
+    let asked = std::env::args_os().skip(1).eq([SYMBOLIZER_ARGUMENT]);
+    asked.then(|| if serve().is_ok() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
+
+fn serve() -> io::Result<()> {
+    let daemon = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
+    let setup: Setup = framing::receive(&daemon)?;
+    let confined = confine(setup.rights);
+    let missing = confined
+        .map_or_else(|error| format!("{error}; give heapd CAP_SETUID and CAP_SETGID"), |()| String::new());
+    framing::send(&daemon, &Answer { missing, ..Answer::default() })?;
+    confined?;
+
+    let debug_dirs = setup.debug_dirs.into_iter().map(|dir| OsString::from_vec(dir).into());
+    let mut symbolizer = Symbolizer {
+        debug_dirs: debug_dirs.chain(["/usr/lib/debug".into()]).collect(),
+        ..Symbolizer::default()
+    };
+    while let Ok(request) = framing::receive(&daemon) {
+        framing::send(&daemon, &symbolizer.answer(request))?;
+    }
+    Ok(())
+}
+
+fn confine(rights: Option<Rights>) -> nix::Result<()> {
+    // These fail only where a limit is lower already.
+    let _ = setrlimit(Resource::RLIMIT_DATA, MAX_MEMORY_BYTES, MAX_MEMORY_BYTES);
+    let _ = setrlimit(Resource::RLIMIT_CORE, 0, 0);
+    if let Some(Rights { uid, gid, groups }) = rights {
+        let (uid, gid, ours) = (Uid::from(uid), Gid::from(gid), unistd::geteuid());
+        // A user's own daemon has no more rights than that user or root.
+        if ours.is_root() || ours != uid && !uid.is_root() {
+            unistd::setgroups(&groups.into_iter().map(Gid::from).collect::<Vec<_>>())?;
+            unistd::setresgid(gid, gid, gid)?;
+            unistd::setresuid(uid, uid, uid)?;
+        }
+    }
+    nix::sys::prctl::set_no_new_privs()
+}
+
+#[derive(Default)]
+struct Symbolizer {
+    debug_dirs: Vec<PathBuf>,
+    /// By recording.
+    pinned: HashMap<u64, HashMap<Module, Rc<Elf>>>,
+    /// So that many recordings of one program take one descriptor.
+    open: HashMap<FileId, Weak<Elf>>,
+    /// The most recently used comes last.
+    tables: IndexMap<FileId, Table>,
+    allocators: HashMap<FileId, &'static str>,
+}
+
+impl Symbolizer {
+    fn answer(&mut self, request: Request) -> Answer {
+        let Some(module) = request.module else {
+            self.pinned.remove(&request.recording);
+            self.open.retain(|_, elf| elf.strong_count() > 0);
+            return Answer::default();
+        };
+        let search = Search::new(request.pid, self.debug_dirs.clone());
+        let elf = match self.pin(request.recording, &module, &search) {
+            Ok(elf) => elf,
+            Err(missing) => return Answer { missing, ..Answer::default() },
+        };
+        let mut answer = Answer::default();
+        if request.find_allocator {
+            if self.allocators.len() >= MAX_ALLOCATOR_VERDICTS {
+                self.allocators.clear();
+            }
+            answer.static_allocator =
+                (*self.allocators.entry(elf.id).or_insert_with(|| allocators::find(&elf))).into();
+        }
+        if !request.addresses.is_empty() {
+            let table =
+                self.tables.shift_remove(&elf.id).unwrap_or_else(|| Table::load(&elf, &module, &search));
+            look_up(&table, &request.addresses, &mut answer);
+            self.tables.insert(elf.id, table);
+            self.tables.drain(..self.tables.len().saturating_sub(MAX_TABLES));
+        }
+        answer
+    }
+
+    fn pin(&mut self, recording: u64, module: &Module, search: &Search) -> Result<Rc<Elf>, String> {
+        let pinned = self.pinned.entry(recording).or_default();
+        if let Some(elf) = pinned.get(module).filter(|elf| elf.is_unchanged()) {
+            return Ok(elf.clone());
+        }
+        let elf = search.module(module)?;
+        let elf = self.open.get(&elf.id).and_then(Weak::upgrade).unwrap_or_else(|| Rc::new(elf));
+        self.open.insert(elf.id, Rc::downgrade(&elf));
+        pinned.insert(module.clone(), elf.clone());
+        Ok(elf)
+    }
+}
+
+fn look_up(table: &Table, addresses: &[u64], answer: &mut Answer) {
+    let mut strings = IndexSet::<String>::new();
+    let mut intern = |mut text: String| {
+        text.truncate(text.floor_char_boundary(MAX_STRING_BYTES));
+        strings.insert_full(text).0 as u32
+    };
+    for &address in addresses {
+        let lines = table.lines(address).into_iter().take(MAX_LINES);
+        let lines = lines.map(|line| Line {
+            function: intern(line.function),
+            file: intern(line.file),
+            number: line.number,
+        });
+        answer.places.push(Place { lines: lines.collect() });
+    }
+    answer.strings = strings.into_iter().collect();
+    if table.is_stripped {
+        answer.missing = "it is stripped; install its debug package, or build it with -g".into();
+    }
+}
