@@ -102,7 +102,7 @@ async fn send(connection: &Connection, mut response: &[u8]) -> io::Result<()> {
     let watch = connection.watch(Interest::WRITABLE)?;
     while !response.is_empty() {
         response =
-            &response[watch.async_io(Interest::WRITABLE, |mut socket| socket.write(response)).await?..];
+            &response[watch.async_io(Interest::WRITABLE, |_| connection.socket().write(response)).await?..];
     }
     Ok(())
 }

@@ -11,12 +11,11 @@ use heapd_protos::CONTROL_MAGIC;
 use heapd_wire::hello::{self, Hello, HelloError};
 use parking_lot::Mutex;
 use tokio::io::Interest;
-use tokio::io::unix::AsyncFd;
 use tokio::runtime::Handle;
 
 use crate::accounts::{Charge, Resource};
 use crate::control;
-use crate::peer::{Connection, Foreign};
+use crate::peer::{self, Connection, Foreign};
 use crate::recording::Recording;
 use crate::registry::Registry;
 
@@ -49,7 +48,7 @@ impl Door {
     }
 
     pub async fn serve(self: Arc<Self>) -> io::Result<()> {
-        let listener = AsyncFd::with_interest(self.listener.try_clone()?, Interest::READABLE)?;
+        let listener = peer::watch(&self.listener, Interest::READABLE)?;
         loop {
             let mut ready = listener.readable().await?;
             match self.accept(64) {

@@ -2,7 +2,7 @@
 
 use std::io::{self, IoSliceMut};
 use std::net::Shutdown;
-use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd, RawFd};
 use std::os::unix::net::UnixStream;
 
 use heapd_protos::symbols::Rights;
@@ -46,10 +46,9 @@ impl Connection {
         self.socket.as_ref().expect("the connection is not being dropped")
     }
 
-    /// A second descriptor for tokio to wait on, since one number can be registered only once. It must
-    /// be dropped before the connection.
-    pub fn watch(&self, interest: Interest) -> io::Result<AsyncFd<UnixStream>> {
-        AsyncFd::with_interest(self.socket().try_clone()?, interest)
+    /// It must be dropped before the connection.
+    pub fn watch(&self, interest: Interest) -> io::Result<AsyncFd<OwnedFd>> {
+        watch(self.socket(), interest)
     }
 
     /// Returns the number of bytes, 0 at the end, and the descriptors that came with them.
@@ -84,6 +83,13 @@ impl Drop for Connection {
             drop(Foreign(vec![stream.into()]));
         }
     }
+}
+
+/// A second descriptor for tokio to wait on, since one number can be registered only once.
+pub fn watch(file: &impl AsFd, interest: Interest) -> io::Result<AsyncFd<OwnedFd>> {
+    let copy = file.as_fd().try_clone_to_owned()?;
+    // SAFETY: an `OwnedFd` keeps its one descriptor open until it is dropped.
+    Ok(unsafe { AsyncFd::register_with_interest(copy, interest) }?)
 }
 
 /// Descriptors from a client. They close on a thread of their own, since closing a lingering socket or

@@ -6,6 +6,7 @@ use std::sync::{Arc, mpsc};
 
 use heapd_profile::Process;
 use heapd_profile::health::State;
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use tokio::runtime::Runtime;
 
 use crate::archive::Refusal;
@@ -31,6 +32,9 @@ pub struct Daemon {
 
 impl Daemon {
     pub fn start(listener: UnixListener, config: Config, audience: Audience) -> io::Result<Self> {
+        // Each recording takes a descriptor.
+        let (_, most_files) = getrlimit(Resource::RLIMIT_NOFILE)?;
+        let _ = setrlimit(Resource::RLIMIT_NOFILE, most_files, most_files);
         let runtime = tokio::runtime::Builder::new_multi_thread()
             .worker_threads(1)
             .thread_name("sockets")

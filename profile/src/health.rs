@@ -5,6 +5,24 @@ pub use heapd_protos::health::{Coverage, Health, State};
 use crate::Process;
 use crate::text::{bytes, count, counted};
 
+/// The one warning that is no fault of the recording.
+pub const NOTHING_SAMPLED: &str =
+    "nothing was sampled: the program allocates little or not with malloc; try a smaller interval";
+
+/// Two processes' health as one, as far as [`basis`] shows it. Forks of a covered process are covered.
+pub fn sum(first: Health, second: &Health) -> Health {
+    let coverages = [first.coverage(), second.coverage()];
+    let worst = [Coverage::Unknown, Coverage::Late, Coverage::FromStart];
+    Health {
+        coverage: worst.into_iter().find(|it| coverages.contains(it)).unwrap_or(Coverage::FromFork).into(),
+        interval_bytes: first.interval_bytes.max(second.interval_bytes),
+        samples: first.samples.saturating_add(second.samples),
+        dropped_samples: first.dropped_samples.saturating_add(second.dropped_samples),
+        cut_short_samples: first.cut_short_samples.saturating_add(second.cut_short_samples),
+        ..Health::default()
+    }
+}
+
 /// One line that says what the numbers rest on.
 pub fn basis(health: &Health) -> String {
     let sampling = match health.interval_bytes {
@@ -43,7 +61,7 @@ pub fn warnings(health: &Health) -> Vec<String> {
     );
     warn(
         health.samples == 0 && health.coverage() == Coverage::FromStart && rival_module.is_empty(),
-        "nothing was sampled: the program allocates little or not with malloc; try a smaller interval".into(),
+        NOTHING_SAMPLED.into(),
     );
     warn(
         health.coverage() == Coverage::Late,

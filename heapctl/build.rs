@@ -1,0 +1,70 @@
+//! Builds `libheapshim.so`, for `heapctl` to carry, and leaves a copy beside the binaries.
+//!
+//! It takes a cargo of its own, because the library must abort on panic and be optimised whatever
+//! profile the rest is built with.
+
+use std::env;
+use std::error::Error;
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+const LIBRARY: &str = "libheapshim.so";
+
+const PROFILE: [&str; 7] = [
+    "inherits='release'",
+    "panic='abort'",
+    "lto=true",
+    "codegen-units=1",
+    "opt-level=3",
+    "debug=false",
+    "strip='debuginfo'",
+];
+
+const LINKER_FLAGS: &str = concat!(
+    "-Clink-arg=-Wl",
+    // Its constructor runs before those that may allocate.
+    ",-z,initfirst",
+    // No hook ever enters the loader to bind a symbol.
+    ",-z,now",
+    ",-z,nodelete",
+    // Its symbol table is patched at start-up, while its code runs.
+    ",-z,separate-code",
+    ",-Bsymbolic",
+    ",-soname,libheapshim.so",
+);
+
+fn main() -> Result<(), Box<dyn Error>> {
+    let (source, target) = (PathBuf::from(env::var("DEP_HEAPSHIM_DIR")?), env::var("TARGET")?);
+    let out = PathBuf::from(env::var("OUT_DIR")?);
+    let built = out.join("preload").join(&target).join("preload");
+
+    let status = Command::new(env::var("CARGO")?)
+        .args(["rustc", "--lib", "--crate-type=cdylib", "--features=preload", "--profile=preload"])
+        .args(PROFILE.map(|setting| format!("--config=profile.preload.{setting}")))
+        .args(["--target", &target, "--manifest-path"])
+        .arg(source.join("Cargo.toml"))
+        .arg("--target-dir")
+        .arg(out.join("preload"))
+        .args(["--", LINKER_FLAGS])
+        // Exceptions and the shim's own unwinder pass through its frames.
+        .env("CARGO_ENCODED_RUSTFLAGS", "-Cforce-unwind-tables=yes")
+        .env_remove("RUSTC_WORKSPACE_WRAPPER")
+        .status()?;
+    if !status.success() {
+        return Err(format!("could not build {LIBRARY}").into());
+    }
+
+    let inputs = fs::read_to_string(built.join(LIBRARY).with_extension("d"))?;
+    let inputs = inputs.split_once(": ").map_or("", |(_, inputs)| inputs).trim().replace("\\ ", "\0");
+    inputs.split(' ').for_each(|input| println!("cargo::rerun-if-changed={}", input.replace('\0', " ")));
+    println!("cargo::rustc-env=HEAPSHIM_LIBRARY={}", built.join(LIBRARY).display());
+
+    let binaries = out.ancestors().find(|dir| dir.ends_with("build")).and_then(Path::parent);
+    if let Some(binaries) = binaries {
+        // Renamed into place, since running programs may have the old one mapped.
+        fs::copy(built.join(LIBRARY), out.join(LIBRARY))?;
+        fs::rename(out.join(LIBRARY), binaries.join(LIBRARY))?;
+    }
+    Ok(())
+}

@@ -1,0 +1,38 @@
+//! Values that several commands take.
+
+use std::time::Duration;
+
+use heapd_profile::pprof::View;
+use heapd_wire::sampling::MAX_INTERVAL_BYTES;
+
+const MIN_PERIOD: Duration = Duration::from_millis(10);
+
+#[derive(Clone, Copy, Default, clap::ValueEnum)]
+pub enum Profile {
+    /// What is live (inuse_space)
+    #[default]
+    Heap,
+    /// All that was allocated (alloc_space)
+    Allocs,
+}
+
+impl From<Profile> for View {
+    fn from(profile: Profile) -> Self {
+        match profile {
+            Profile::Heap => Self::Heap,
+            Profile::Allocs => Self::Allocs,
+        }
+    }
+}
+
+pub fn interval(text: &str) -> Result<u64, &'static str> {
+    let bytes = heapd_wire::size::parse(text.as_bytes());
+    bytes
+        .filter(|bytes| (1..=MAX_INTERVAL_BYTES).contains(bytes))
+        .ok_or("write a size from 1 to 1t, such as 64k")
+}
+
+pub fn period(text: &str) -> Result<Duration, &'static str> {
+    let period = humantime::parse_duration(text).ok().filter(|&period| period >= MIN_PERIOD);
+    period.ok_or("write a time of at least 10ms with its unit, such as 500ms, 30s or 5m")
+}

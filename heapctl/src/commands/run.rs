@@ -1,0 +1,101 @@
+use std::ffi::OsString;
+use std::io::{self, Write};
+use std::path::Path;
+use std::process::{Command, ExitCode};
+
+use anyhow::{Result, bail};
+use heapd_profile::health::State;
+use heapd_wire::sampling::DEFAULT_INTERVAL_BYTES;
+
+use crate::launch::{self, Launcher};
+use crate::program::{self, Unfit};
+use crate::session::{Options, Outcome, Session};
+use crate::{arguments, shim};
+
+const WHY_UNSEEN: &str = "it is static, setuid, 32-bit or on musl, or it runs without our environment, in \
+                          another network namespace or under a seccomp filter";
+
+/// Run a command and profile it and its descendants; no heapd is needed
+#[derive(clap::Args)]
+pub struct Run {
+    #[command(flatten)]
+    options: Options,
+    /// Take a sample once in this many bytes on average; 1 records everything [default: 512k]
+    #[arg(long, value_name = "SIZE", value_parser = arguments::interval)]
+    interval: Option<u64>,
+    #[arg(value_name = "CMD", trailing_var_arg = true)]
+    command: Vec<OsString>,
+}
+
+impl Run {
+    pub fn run(self) -> Result<ExitCode> {
+        let Some((program, arguments)) = self.command.split_first() else {
+            bail!("no command to run; name one, as in `heapctl run -- ./app`");
+        };
+        program::check(program)?;
+        let mut launcher = Launcher::new()?;
+        let session = Session::start(self.options)?;
+
+        let mut command = Command::new(program);
+        preload(command.args(arguments), &session, self.interval)?;
+        let child = launcher.spawn(&mut command).map_err(|error| Unfit::from_spawn(program, error))?;
+        let pid = child.id();
+        let (status, mut outcome) = session.record(|| launcher.wait(child));
+        drop(launcher);
+
+        let status = status?;
+        let name = Path::new(program).file_name().unwrap_or_default().to_string_lossy();
+        warn_of_gaps(&mut outcome, &name, pid);
+        let _ = write!(io::stderr(), "{}", outcome.summary);
+        if !outcome.fates.is_empty() {
+            match outcome.save(&name, pid) {
+                Ok(closing) => drop(writeln!(io::stderr(), "{closing}")),
+                Err(error) if status.success() => return Err(error),
+                Err(error) => crate::complain("heapctl", &error),
+            }
+        }
+        Ok(launch::imitate(status))
+    }
+}
+
+fn preload(command: &mut Command, session: &Session, interval_bytes: Option<u64>) -> Result<()> {
+    // Ours comes first, so that it sees the calls to a preloaded allocator.
+    let mut libraries = shim::path()?.into_os_string();
+    let others = std::env::var_os("LD_PRELOAD").unwrap_or_default();
+    if !others.is_empty() {
+        libraries.extend([":".as_ref(), others.as_os_str()]);
+    }
+    command
+        .env("LD_PRELOAD", libraries)
+        .env("HEAPD_SOCKET", &session.socket)
+        .env("HEAPSHIM_TOKEN", session.token.to_string())
+        .env("HEAPSHIM_WAIT", "1")
+        .env("HEAPSHIM_TRUSTED_FILTERS", own_filters().unwrap_or_default());
+    if interval_bytes.is_some() || std::env::var_os("HEAPSHIM_INTERVAL").is_none() {
+        command.env("HEAPSHIM_INTERVAL", interval_bytes.unwrap_or(DEFAULT_INTERVAL_BYTES).to_string());
+    }
+    Ok(())
+}
+
+/// How many seccomp filters we are under. We have got by with every system call that the shim makes.
+fn own_filters() -> Option<String> {
+    let status = std::fs::read_to_string("/proc/self/status").ok()?;
+    let field = |name| status.lines().find_map(|line| line.strip_prefix(name));
+    Some(field("Seccomp_filters:").or(field("Seccomp:"))?.trim().into())
+}
+
+fn warn_of_gaps(outcome: &mut Outcome, name: &str, pid: u32) {
+    if !outcome.fates.contains_key(&pid) {
+        outcome.summary.warn(&format!("{name} {pid}"), format!("not recorded: {WHY_UNSEEN}"));
+    }
+    for (pid, (_, name, state)) in &outcome.fates {
+        let warning = match state {
+            State::Replaced => format!("the program that it became by exec was not recorded: {WHY_UNSEEN}"),
+            State::Running => "still running, and recorded only until the command ended; keep it in the \
+                               foreground, or use heapd"
+                .into(),
+            _ => continue,
+        };
+        outcome.summary.warn(&format!("{name} {pid}"), warning);
+    }
+}
