@@ -28,7 +28,7 @@ pub struct Origin {
     pub rival: &'static [u8],
 }
 
-/// Whether there may be a daemon. It takes only a system call that the loader makes too.
+/// Whether there may be a daemon.
 pub fn is_worth_trying(permit: &Permit, settings: &Settings) -> bool {
     candidates(permit, settings).next().is_some()
 }

@@ -35,6 +35,9 @@ pub unsafe extern "C" fn start(_: c_int, arguments: *const *const c_char, enviro
     }
     // SAFETY: by the caller.
     SETTINGS.set(unsafe { Settings::read(strings(arguments), strings(environment)) });
+    // Up to here the shim has made only system calls that the loader makes too.
+    let trusted_filters = SETTINGS.get().and_then(|settings| settings.trusted_filters);
+    let Some(permit) = sandbox::check_inherited_filters(permit, trusted_filters) else { return };
     if !per_image::arm(&permit) {
         return;
     }
@@ -56,8 +59,9 @@ pub extern "C" fn finish() {
 }
 
 fn begin(permit: Permit, forked: bool) -> Option<()> {
-    let settings = SETTINGS.get().filter(|settings| connect::is_worth_trying(&permit, settings))?;
-    let permit = sandbox::check_inherited_filters(permit, settings.trusted_filters)?;
+    let settings = SETTINGS.get()?;
+    let permit =
+        if forked { sandbox::check_inherited_filters(permit, settings.trusted_filters)? } else { permit };
     let entropy = || mix(mix(clock::now_ns(), sys::pid(&permit).into()), &raw const settings as u64);
     sampler::reseed(settings.seed.unwrap_or_else(entropy));
     let from_start = forked || !MISSED_ALLOCATIONS.load(Relaxed);
@@ -84,9 +88,15 @@ fn follow_forks() {
 
 extern "C" fn before_fork() {
     sampler::before_fork();
-    let (Some(recording), Some(settings)) = (Recording::current(), SETTINGS.get()) else { return };
-    // A child that cannot connect has no way to say so itself.
+    let Some(settings) = SETTINGS.get().filter(|_| Recording::current().is_some()) else { return };
     if !Permit::get().is_some_and(|permit| connect::is_worth_trying(&permit, settings)) {
+        count_unseen_fork();
+    }
+}
+
+/// A child that cannot connect has no way to say so itself.
+pub(crate) fn count_unseen_fork() {
+    if let Some(recording) = Recording::current() {
         recording.count_losses(Losses { unseen_forks: 1, ..Losses::default() });
     }
 }

@@ -1,13 +1,15 @@
 //! Decides which allocations are sampled, by the model of [`heapd_wire::sampling`].
 //!
 //! Each thread counts down the bytes to its next sampled one. The hooks do the subtraction
-//! ([`crate::arch::count_down`]) and come here when it runs out.
+//! ([`crate::arch::count_down`]) and come here when it runs out. A countdown is cut to the size from
+//! which every block is sampled, so that such a block always does. The cut costs no fairness: the
+//! distance to the next sampled byte is distributed alike from wherever it is drawn.
 
 use core::sync::atomic::AtomicU64;
 use core::sync::atomic::Ordering::Relaxed;
 
 use heapd_wire::identity::mix;
-use heapd_wire::sampling::countdown_bytes;
+use heapd_wire::sampling::{certain_bytes, countdown_bytes};
 
 use crate::thread::{self, Thread};
 
@@ -41,18 +43,18 @@ pub fn expire(size_bytes: u64, next_interval_bytes: Option<u64>) -> Option<u64> 
         thread.countdown_bytes.set(DORMANT_BYTES);
         return None;
     };
-    let mut picked_with = thread.interval_bytes.replace(next);
-    if picked_with == 0 {
-        // That countdown was not random, so the block gets its fair chance now.
-        let countdown = countdown_bytes(random(thread), next);
-        if size_bytes < countdown {
-            thread.countdown_bytes.set(countdown - size_bytes);
-            return None;
-        }
-        picked_with = next;
-    }
-    thread.countdown_bytes.set(countdown_bytes(random(thread), next));
-    Some(picked_with)
+    let overshoot_bytes = thread.countdown_bytes.get().wrapping_neg();
+    // The part of the block that no draw has covered gets its fair chance now.
+    let (interval_bytes, undrawn_bytes) = match thread.interval_bytes.replace(next) {
+        0 => (next, Some(size_bytes)),
+        drawn_with => (drawn_with, thread.is_cut.get().then_some(overshoot_bytes)),
+    };
+    let is_picked = size_bytes >= certain_bytes(interval_bytes)
+        || undrawn_bytes.is_none_or(|bytes| countdown_bytes(random(thread), interval_bytes) <= bytes);
+    let countdown = countdown_bytes(random(thread), next);
+    thread.is_cut.set(countdown > certain_bytes(next));
+    thread.countdown_bytes.set(countdown.min(certain_bytes(next)));
+    is_picked.then_some(interval_bytes)
 }
 
 /// SplitMix64.
@@ -66,4 +68,36 @@ fn random(thread: &Thread) -> u64 {
     let bits = (state ^ state >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
     let bits = (bits ^ bits >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
     bits ^ bits >> 31
+}
+
+#[cfg(test)]
+mod tests {
+    use heapd_wire::sampling::blocks_per_sample;
+
+    use super::*;
+
+    #[test]
+    fn estimates_are_unbiased_across_cuts_and_changes_of_interval() {
+        const SIZES: [u64; 5] = [16, 1000, 4096, 8191, 8192];
+        const ROUNDS: u64 = 400_000;
+
+        reseed(1);
+        let (mut estimates, mut variances) = ([0.0; SIZES.len()], [0.0; SIZES.len()]);
+        for round in 0..ROUNDS {
+            let next = if round / 100 % 2 == 0 { 4096 } else { 3000 };
+            for (index, size) in SIZES.into_iter().enumerate() {
+                if crate::arch::count_down(size as usize)
+                    && let Some(interval_bytes) = expire(size, Some(next))
+                {
+                    let blocks = blocks_per_sample(size, interval_bytes);
+                    estimates[index] += blocks;
+                    variances[index] += blocks * (blocks - 1.0);
+                }
+            }
+        }
+        for (estimate, variance) in estimates.into_iter().zip(variances) {
+            let error = estimate - ROUNDS as f64;
+            assert!(error * error <= 25.0 * variance, "{estimates:?}");
+        }
+    }
 }

@@ -8,6 +8,8 @@ pub struct Thread {
     pub countdown_bytes: Cell<u64>,
     /// What the countdown was drawn with. 0 if it was not drawn, and its end picks no sample.
     pub interval_bytes: Cell<u64>,
+    /// The countdown ends before the byte that was drawn.
+    pub is_cut: Cell<bool>,
     pub random: Cell<u64>,
     /// The block that the last expired countdown led to.
     pub last_block: Cell<usize>,

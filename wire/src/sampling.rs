@@ -4,7 +4,8 @@
 //! per *interval*. A block is sampled if a point falls in it. For `s` bytes that has probability
 //! `p = 1 - exp(-s / interval)`, so the sample stands for `s / p` bytes and `1 / p` blocks.
 //!
-//! At 512 KiB, a sampled 64-byte block stands for 8,192 of its kind, and one of 4 MiB for 1.0003.
+//! At 512 KiB, a sampled 64-byte block stands for 8,192 of its kind. A block of two intervals or more
+//! is always sampled, and stands for itself.
 //! An interval of 1 is special: every block is recorded, even an empty one, and stands for itself.
 //!
 //! The shim may not link to libm, so the two functions needed from it are series here.
@@ -25,10 +26,19 @@ pub fn countdown_bytes(random: u64, interval_bytes: u64) -> u64 {
     ((-ln(uniform) * interval_bytes as f64) as u64).saturating_add(1)
 }
 
+/// The size from which every block is sampled.
+#[inline]
+pub fn certain_bytes(interval_bytes: u64) -> u64 {
+    interval_bytes.saturating_mul(2)
+}
+
 /// How many blocks like it a sampled block stands for.
 pub fn blocks_per_sample(size_bytes: u64, interval_bytes: u64) -> f64 {
     let intervals = size_bytes as f64 / interval_bytes as f64;
-    if interval_bytes <= EXACT_INTERVAL_BYTES || size_bytes == 0 || intervals > 37.0 {
+    if interval_bytes <= EXACT_INTERVAL_BYTES
+        || size_bytes == 0
+        || size_bytes >= certain_bytes(interval_bytes)
+    {
         return 1.0;
     }
     // exp(x) - 1, from a series at x / 2^n and n doublings. It keeps its precision for tiny x.
@@ -80,7 +90,7 @@ mod tests {
 
     #[test]
     fn weights_agree_with_libm() {
-        for size_bytes in (0..400).map(|step| 1.05f64.powi(step) as u64) {
+        for size_bytes in (0..284).map(|step| 1.05f64.powi(step) as u64) {
             let expected = 1.0 / -(-(size_bytes as f64) / 524_288.0).exp_m1();
             let blocks = blocks_per_sample(size_bytes, 524_288);
             assert!((blocks / expected - 1.0).abs() < 1e-11, "{size_bytes} bytes");
@@ -88,15 +98,16 @@ mod tests {
     }
 
     #[test]
-    fn a_block_far_above_the_interval_stands_only_for_itself() {
-        assert_eq!(bytes_per_sample(1 << 30, blocks_per_sample(1 << 30, 4096)), 1 << 30);
+    fn a_block_of_two_intervals_stands_only_for_itself() {
+        assert_eq!(bytes_per_sample(8192, blocks_per_sample(8192, 4096)), 8192);
     }
 
     #[test]
     fn countdowns_pick_a_block_with_the_probability_that_its_weight_assumes() {
         // Evenly spread inputs make the share exact to one part in their number.
         const DRAWS: u64 = 1 << 18;
-        for (size_bytes, interval_bytes) in [(1, 2), (3, 16), (64, 4096), (4096, 4096), (1 << 20, 1 << 19)] {
+        for (size_bytes, interval_bytes) in [(1, 2), (3, 16), (64, 4096), (4096, 4096), (1_000_000, 1 << 19)]
+        {
             let draws = (0..DRAWS).map(|draw| countdown_bytes(draw << 46, interval_bytes));
             let share = draws.filter(|&countdown| countdown <= size_bytes).count() as f64 / DRAWS as f64;
             assert!((share - 1.0 / blocks_per_sample(size_bytes, interval_bytes)).abs() < 2.0 / DRAWS as f64);
