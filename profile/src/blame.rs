@@ -15,9 +15,16 @@ pub const ALLOCATORS: &str = concat!(
     r"|<?(alloc::alloc|std::sys::(pal::unix::)?alloc|std::alloc::System)[: ].*",
 );
 
+/// Well-known functions through which a whole program allocates.
+const WRAPPERS: &str = concat!(
+    r"[xz](try)?(m|c|re)alloc(_usable)?|xstrn?dup|g_(try_)?(m|re)alloc0?(_n)?|CRYPTO_(m|z|re)alloc",
+    r"|_?Py(Mem|Object)_(Raw)?(M|C|Re)alloc|sqlite3(_|Mem|Db)?(m|M|re|Re)alloc\w*|ngx_c?alloc",
+);
+
 static ALLOCATOR: LazyLock<Regex> = LazyLock::new(|| pattern(&format!(r"^({ALLOCATORS})($|\()")));
-static LIBRARY_FUNCTION: LazyLock<Regex> =
-    LazyLock::new(|| pattern(r"^[<&]*(std|__gnu_cxx|alloc|core|hashbrown)::|^<\w as (alloc|core)::"));
+static LIBRARY_FUNCTION: LazyLock<Regex> = LazyLock::new(|| {
+    pattern(&format!(r"^[<&]*(std|__gnu_cxx|alloc|core|hashbrown)::|^<\w as (alloc|core)::|^({WRAPPERS})$"))
+});
 static LIBRARY_FILE: LazyLock<Regex> = LazyLock::new(|| {
     pattern(r"^/rustc/|^/rust/deps/|/rustlib/src/|/include/c\+\+/|^library/(alloc|core|std)/")
 });

@@ -142,6 +142,6 @@ fn look_up(table: &Table, addresses: &[u64], answer: &mut Answer) {
     }
     answer.strings = strings.into_iter().collect();
     if table.is_stripped {
-        answer.missing = "it is stripped; install its debug package, or build it with -g".into();
+        answer.missing = "stripped; install the debug package, or build with -g".into();
     }
 }
