@@ -1,0 +1,16 @@
+//! One binary, so that the product is built and linked against once.
+
+mod errors;
+mod formats;
+mod health;
+mod hostile;
+mod hosts;
+mod limits;
+mod numbers;
+mod outages;
+mod run;
+mod service;
+mod software;
+mod stacks;
+mod symbols;
+mod users;

@@ -1,0 +1,69 @@
+// Does as each line of stdin says, and answers "done".
+#include "../hosts/host.h"
+
+enum { MAX_BLOCKS = 1 << 22 };
+
+static void *blocks[MAX_BLOCKS];
+static size_t held;
+
+NOINLINE static void puppet_leak(size_t count, size_t size) {
+    while (count--) CHECK(held < MAX_BLOCKS && (blocks[held++] = malloc(size)));
+}
+
+// Each bit of `path` picks one of two call sites, so each path is a stack of its own.
+NOINLINE static void descend(size_t path, int bits) {
+    if (bits == 0) {
+        escape(malloc(64));
+    } else if (path & 1) {
+        descend(path >> 1, bits - 1);
+        __asm__ volatile("nop");
+    } else {
+        descend(path >> 1, bits - 1);
+        __asm__ volatile("nop; nop");
+    }
+}
+
+static void *spin(void *unused) {
+    for (;;) churn(MIB);
+    return unused;
+}
+
+// Fills the memory that the shim shares with the daemon with noise.
+static void scribble(uint64_t random) {
+    FILE *maps = fopen("/proc/self/maps", "r");
+    char line[512];
+    uintptr_t start = 0, end = 0;
+    while (fgets(line, sizeof line, maps)) {
+        if (strstr(line, "memfd:heapshim")) CHECK(sscanf(line, "%lx-%lx", &start, &end) == 2);
+    }
+    CHECK(start != 0);
+    // The first word would just stop the recording.
+    for (uint64_t *word = (uint64_t *)start + 1; word < (uint64_t *)end; word++) {
+        *word = random = random * 6364136223846793005u + 1442695040888963407u;
+    }
+}
+
+int main(void) {
+    char line[256];
+    size_t a, b;
+    put(STDOUT_FILENO, "done\n");
+    while (fgets(line, sizeof line, stdin)) {
+        if (sscanf(line, "leak %zu %zu", &a, &b) == 2) {
+            puppet_leak(a, b);
+        } else if (sscanf(line, "churn %zu", &a) == 1) {
+            churn(a);
+        } else if (sscanf(line, "stacks %zu", &a) == 1) {
+            while (a--) descend(a, 18);
+        } else if (sscanf(line, "spin %zu", &a) == 1) {
+            while (a--) start_thread(spin, NULL);
+        } else if (sscanf(line, "scribble %zu", &a) == 1) {
+            scribble(a);
+        } else if (!strcmp(line, "free\n")) {
+            while (held) free(blocks[--held]);
+        } else {
+            quit(1, "unknown command\n");
+        }
+        put(STDOUT_FILENO, "done\n");
+    }
+    return 0;
+}

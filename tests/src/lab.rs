@@ -1,0 +1,168 @@
+//! A directory of one test's own, with the release build to run in it.
+
+use std::ffi::OsStr;
+use std::fs::Permissions;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::LazyLock;
+
+use heapd_profile::{Process, perfetto};
+use tempfile::TempDir;
+
+use crate::source::Source;
+use crate::{Finished, Launch, Running};
+
+static RELEASE: LazyLock<PathBuf> = LazyLock::new(|| {
+    let mut cargo = Command::new(env!("CARGO"));
+    // Those that cargo sets for a test would look to build scripts like a change.
+    let is_for_test = |name: &String| ["CARGO_PKG_", "CARGO_MANIFEST_"].iter().any(|it| name.starts_with(it));
+    std::env::vars().map(|(name, _)| name).filter(is_for_test).for_each(|name| _ = cargo.env_remove(name));
+    cargo.args(["build", "--release"]).current_dir(crate::asset(".."));
+    assert!(cargo.status().unwrap().success());
+    crate::target_dir().join("release")
+});
+
+pub struct Lab {
+    dir: TempDir,
+    binaries: PathBuf,
+}
+
+/// What came of a `heapctl run`.
+pub struct Run {
+    pub finished: Finished,
+    pub trace: PathBuf,
+    pub processes: Vec<Process>,
+}
+
+impl Default for Lab {
+    fn default() -> Self {
+        let dir = tempfile::Builder::new().prefix("heapd-test.").tempdir().unwrap();
+        std::fs::set_permissions(&dir, Permissions::from_mode(0o1777)).unwrap();
+        Self { dir, binaries: RELEASE.clone() }
+    }
+}
+
+impl Lab {
+    /// With a copy of the build that other users can reach.
+    pub fn public() -> Self {
+        let mut lab = Self::default();
+        lab.command("cp")
+            .args(["heapctl", "heapd", "libheapshim.so"].map(|it| lab.binary(it)))
+            .arg(".")
+            .succeed();
+        lab.binaries = lab.dir.path().into();
+        lab
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.dir.path().join(name)
+    }
+
+    pub fn binary(&self, name: &str) -> PathBuf {
+        self.binaries.join(name)
+    }
+
+    pub fn write(&self, name: &str, contents: impl AsRef<[u8]>) {
+        std::fs::write(self.path(name), contents).unwrap();
+    }
+
+    pub fn build(&self, source: &str) -> String {
+        self.build_with(source, "")
+    }
+
+    /// Returns `./NAME`.
+    pub fn build_with(&self, source: &str, flags: &str) -> String {
+        let source = Source::new(source);
+        let name = format!("./{}", source.path.file_stem().unwrap().display());
+        let compiler = match source.path.extension().and_then(OsStr::to_str) {
+            Some("rs") => "rustc -O -g --edition=2024 -Dwarnings",
+            Some("cpp") => "c++ -O2 -g -pthread -Wall -Wextra -Werror",
+            _ => "cc -O2 -g -pthread -Wall -Wextra -Werror",
+        };
+        let compile =
+            |arguments: String| self.shell(&format!("{compiler} {arguments}")).arg(&source.path).succeed();
+        compile(format!("\"$1\" -o {name} {} {flags}", source.directive("build").unwrap_or("")));
+        source.directive("plugin").map(|flags| compile(format!("{flags} \"$1\" -o {name}.so")));
+        name
+    }
+
+    /// It runs in the lab, and knows only the lab's daemon.
+    pub fn command(&self, program: impl AsRef<OsStr>) -> Command {
+        let mut command = Command::new(program);
+        command
+            .current_dir(&self.dir)
+            .env("TMPDIR", self.dir.path())
+            .env("HEAPD_SOCKET", self.path("socket"));
+        command.env("HEAPSHIM_SEED", "1");
+        command
+    }
+
+    /// Further arguments are `$1` and on. `heapctl` is on its PATH.
+    pub fn shell(&self, script: &str) -> Command {
+        let mut command = self.command("bash");
+        command.env("PATH", format!("{}:{}", self.binaries.display(), std::env::var("PATH").unwrap()));
+        command.args(["-euo", "pipefail", "-c", script, "bash"]);
+        command
+    }
+
+    /// `arguments` are split at spaces.
+    pub fn heapctl(&self, arguments: &str) -> Command {
+        let mut command = self.command(self.binary("heapctl"));
+        command.args(arguments.split_whitespace());
+        command
+    }
+
+    /// A `heapctl run` that must succeed.
+    #[track_caller]
+    pub fn run(&self, arguments: &str) -> Run {
+        self.read_run(self.run_command(arguments).succeed())
+    }
+
+    pub fn run_command(&self, arguments: &str) -> Command {
+        self.heapctl(&format!("run -o run.pftrace {arguments}"))
+    }
+
+    #[track_caller]
+    pub fn read_run(&self, finished: Finished) -> Run {
+        let trace = self.path("run.pftrace");
+        assert!(trace.exists(), "{finished:?}");
+        Run { finished, processes: read(&trace), trace }
+    }
+
+    pub fn heapd(&self) -> Running {
+        self.heapd_with("")
+    }
+
+    pub fn heapd_with(&self, config: &str) -> Running {
+        self.write("heapd.toml", config);
+        let mut heapd = self.command(self.binary("heapd")).args(["--config", "heapd.toml"]).start();
+        heapd.await_log("listening");
+        heapd
+    }
+
+    pub fn preloaded(&self, program: &str, interval: &str, transport: &str) -> Command {
+        let mut command = self.command(program);
+        command.env("LD_PRELOAD", self.binary("libheapshim.so"));
+        command.env("HEAPSHIM_INTERVAL", interval).env("HEAPSHIM_TRANSPORT", transport);
+        command
+    }
+
+    /// A running `puppet.c` under the shim.
+    pub fn puppet(&self, interval: &str, transport: &str) -> Running {
+        if !self.path("puppet").exists() {
+            self.build("programs/puppet.c");
+        }
+        self.preloaded("./puppet", interval, transport).ready()
+    }
+
+    #[track_caller]
+    pub fn dump(&self, pid: u32) -> Process {
+        self.heapctl(&format!("dump {pid} -o dump.pftrace")).succeed();
+        read(&self.path("dump.pftrace")).remove(0)
+    }
+}
+
+fn read(trace: &Path) -> Vec<Process> {
+    perfetto::read(&std::fs::read(trace).unwrap()).unwrap()
+}

@@ -1,0 +1,48 @@
+//! What the end-to-end tests share.
+
+#![forbid(unsafe_code)]
+
+mod lab;
+mod process;
+pub mod profiles;
+pub mod readers;
+pub mod source;
+
+use std::io::Write;
+use std::path::{Path, PathBuf};
+
+pub use lab::{Lab, Run};
+pub use process::{Finished, Launch, Running};
+
+pub const MIB: u64 = 1 << 20;
+pub const TRANSPORTS: [&str; 2] = ["ring", "socket"];
+
+/// `path` is relative to `tests/`.
+pub fn asset(path: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join(path)
+}
+
+fn target_dir() -> PathBuf {
+    let test = std::env::current_exe().unwrap();
+    test.ancestors().nth(3).expect("tests lie in TARGET/PROFILE/deps").into()
+}
+
+/// Whether a test that needs root can run. If not it says so, and in CI it fails.
+pub fn has_root() -> bool {
+    let is_root = nix::unistd::geteuid().is_root();
+    assert!(is_root || std::env::var_os("CI").is_none(), "CI must run as root");
+    if !is_root {
+        // Past the test harness, which shows nothing of a test that passes.
+        let _ = writeln!(
+            std::io::stderr(),
+            "SKIPPED, needs root: {}",
+            std::thread::current().name().unwrap_or("")
+        );
+    }
+    is_root
+}
+
+#[track_caller]
+pub fn assert_has(text: &str, part: &str) {
+    assert!(text.contains(part), "expected {part:?} in:\n{text}");
+}

@@ -1,0 +1,39 @@
+//! Questions about a profile.
+
+use heapd_profile::{Line, Process, Sample, Totals, health};
+
+/// Innermost first, with inlined functions.
+pub fn lines(process: &Process, sample: &Sample) -> Vec<Line> {
+    process.stack(sample).flat_map(|frame| process.lines(frame).into_owned()).collect()
+}
+
+pub fn functions(process: &Process, sample: &Sample) -> Vec<String> {
+    lines(process, sample).iter().map(|line| line.function.to_string()).collect()
+}
+
+/// The samples that have `function` in their stack.
+pub fn through<'a>(process: &'a Process, function: &str) -> impl Iterator<Item = &'a Sample> + use<'a> {
+    let is_it: Vec<bool> = process
+        .frames
+        .iter()
+        .map(|frame| frame.lines.iter().any(|line| &*line.function == function))
+        .collect();
+    process.samples.iter().filter(move |sample| sample.frames.iter().any(|&frame| is_it[frame as usize]))
+}
+
+pub fn under(process: &Process, function: &str) -> Totals {
+    through(process, function).map(|sample| sample.totals).sum()
+}
+
+pub fn live_under(processes: &[Process], function: &str) -> u64 {
+    processes.iter().map(|process| under(process, function).live_bytes()).sum()
+}
+
+/// Allocated bytes, allocated blocks, live bytes and live blocks.
+pub fn figures(totals: Totals) -> [u64; 4] {
+    [totals.allocated_bytes, totals.allocated_blocks, totals.live_bytes(), totals.live_blocks()]
+}
+
+pub fn warnings(process: &Process) -> String {
+    health::warnings(&process.health).join("\n")
+}

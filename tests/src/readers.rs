@@ -1,0 +1,77 @@
+//! Go's pprof and Perfetto's importer.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::LazyLock;
+
+use serde_json::Value;
+
+use crate::{Launch, asset};
+
+static READERS: LazyLock<PathBuf> = LazyLock::new(|| {
+    let dir = crate::target_dir().join("readers");
+    Command::new(asset("readers/setup")).arg(&dir).succeed();
+    dir
+});
+
+/// Its output. It must have no complaint.
+#[track_caller]
+pub fn pprof(file: &Path, arguments: &str) -> String {
+    let finished = Command::new(READERS.join("pprof")).args(arguments.split_whitespace()).arg(file).succeed();
+    assert_eq!(finished.stderr, "");
+    finished.stdout
+}
+
+/// In the order of [`figures`](crate::profiles::figures). With a function, its cumulative values.
+#[track_caller]
+pub fn pprof_figures(file: &Path, function: Option<&str>) -> [u64; 4] {
+    ["alloc_space -unit=B", "alloc_objects", "inuse_space -unit=B", "inuse_objects"].map(|index| {
+        let top = pprof(file, &format!("-top -nodefraction=0 -sample_index={index}"));
+        let number = match function {
+            Some(function) => {
+                let row = top.lines().find(|row| row.ends_with(&format!("  {function}")));
+                row.map_or(Some("0"), |row| row.split_whitespace().nth(3))
+            }
+            None => top.split_once(" total\n").and_then(|(before, _)| before.rsplit(' ').next()),
+        };
+        number.and_then(|number| number.trim_end_matches('B').parse().ok()).expect(&top)
+    })
+}
+
+/// The rows of each query. The import must have no error.
+#[track_caller]
+pub fn perfetto<const N: usize>(trace: &Path, queries: [&str; N]) -> [Vec<Value>; N] {
+    let (errors, rows) = perfetto_with_errors(trace, queries);
+    assert_eq!(errors, [""; 0]);
+    rows
+}
+
+#[track_caller]
+pub fn perfetto_with_errors<const N: usize>(
+    trace: &Path,
+    queries: [&str; N],
+) -> (Vec<String>, [Vec<Value>; N]) {
+    let mut node = Command::new("node");
+    node.arg(asset("readers/perfetto-sql.js")).arg(READERS.join("perfetto")).arg(trace);
+    node.arg("select name from stats where severity in ('error', 'data_loss') and value > 0").args(queries);
+    let output = node.succeed().stdout;
+    let mut answers = output.lines().map(|line| serde_json::from_str::<Vec<Value>>(line).unwrap());
+    let errors = answers.next().unwrap().iter().map(|row| row["name"].as_str().unwrap().into()).collect();
+    (errors, queries.map(|_| answers.next().unwrap()))
+}
+
+/// Like [`pprof_figures`], for a function that is not inlined.
+#[track_caller]
+pub fn perfetto_figures(trace: &Path, function: Option<&str>) -> [u64; 4] {
+    let filter = function.map_or("1".into(), |function| format!("f.name = '{function}'"));
+    let query = format!(
+        "with recursive below(id) as (
+           select c.id from stack_profile_callsite c join stack_profile_frame f on f.id = c.frame_id
+           where {filter}
+           union select c.id from stack_profile_callsite c join below on c.parent_id = below.id)
+         select sum(max(size, 0)) a, sum(max(count, 0)) b, sum(size) c, sum(count) d
+         from heap_profile_allocation where callsite_id in below"
+    );
+    let [rows] = perfetto(trace, [&query]);
+    ["a", "b", "c", "d"].map(|column| rows[0][column].as_u64().unwrap_or(0))
+}
