@@ -1,0 +1,31 @@
+//! What a host controls: its hello, and a ring whose records go into the books.
+
+#![no_main]
+
+use heapd_daemon::books::{Books, Charge, Fault};
+use heapd_wire::Word;
+use heapd_wire::hello::{self, Hello};
+use heapd_wire::record::Record;
+use heapd_wire::ring::{Reader, Ring};
+
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
+    let _ = heapd_wire::size::parse(bytes);
+    let mut words: Vec<u64> = bytes.as_chunks().0.iter().map(|word| u64::from_ne_bytes(*word)).collect();
+    let head = Word::new(words.len() as u64);
+    words.resize(hello::WORDS, 0);
+    let _ = Hello::decode(&words);
+
+    let (words, tail): (Vec<Word>, _) = (words.into_iter().map(Word::new).collect(), Word::new(0));
+    let mut books = Books::new(64, 4, Charge::alone(1 << 16));
+    let book = |words: &[u64]| match Record::decode(words)? {
+        Record::Alloc(alloc) => books.allocate(alloc),
+        Record::Free(free) => books.free(free.slot),
+        Record::Stack(stack) => books.add_stack(stack),
+        Record::Module(module) => books.add_module(module),
+        Record::Status(_) | Record::Goodbye => Ok::<_, Fault>(()),
+    };
+    let _ = Reader::default().drain(Ring::new(&head, &tail, &words), u64::MAX, book);
+    for sample in books.sheet().samples {
+        assert!(sample.totals.freed_bytes <= sample.totals.allocated_bytes);
+    }
+});

@@ -1,0 +1,60 @@
+//! Traces read back as they were written, and damage is an error.
+
+use heapd_profile::health::{Health, State};
+use heapd_profile::{Frame, Line, Module, Process, Sample, Totals, perfetto, pprof};
+use proptest::collection::{btree_map, vec};
+use proptest::prelude::*;
+use proptest::sample::Index;
+use proptest::test_runner::RngSeed;
+
+const FRAMES: u32 = 6;
+
+fn process() -> impl Strategy<Value = Process> {
+    let line = ("[a-zé:<> ]{1,9}", "[a-z/]{1,9}", any::<u32>()).prop_map(|(function, file, number)| Line {
+        function: function.into(),
+        file: file.into(),
+        number,
+    });
+    let samples = btree_map(vec(0..FRAMES, 1..5), (1..1u64 << 50, 0..100u64), 1..9);
+    (vec(vec(line, 0..3), FRAMES as usize), samples).prop_map(|(frames, samples)| Process {
+        pid: 7,
+        cmdline: vec!["app".into(), String::new(), "é".into()],
+        health: Health { state: State::Ended.into(), samples: 3, ..Health::default() },
+        modules: vec![Module { path: "/app".into(), build_id: vec![1, 2], end: 99, ..Module::default() }],
+        frames: (0..)
+            .zip(frames)
+            .map(|(address, lines)| Frame { module: Some(0), address, lines: lines.into() })
+            .collect(),
+        samples: (samples.into_iter())
+            .map(|(frames, (allocated_bytes, freed_blocks))| Sample {
+                frames: frames.into(),
+                totals: Totals { allocated_bytes, freed_blocks, ..Totals::default() },
+            })
+            .collect(),
+        ..Process::default()
+    })
+}
+
+fn stacks(process: &Process) -> Vec<(Vec<&Frame>, Totals)> {
+    process.samples.iter().map(|sample| (process.stack(sample).collect(), sample.totals)).collect()
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::with_cases(500) })]
+
+    #[test]
+    fn a_trace_reads_back(written in process()) {
+        let read = perfetto::read(&perfetto::to_bytes([&written])).unwrap().remove(0);
+        prop_assert_eq!(stacks(&read), stacks(&written));
+        prop_assert_eq!((read.cmdline, read.health, read.modules), (written.cmdline, written.health, written.modules));
+    }
+
+    #[test]
+    fn a_damaged_trace_is_refused_or_still_converts(written in process(), damage in vec(any::<(Index, u8)>(), 1..4)) {
+        let mut trace = perfetto::to_bytes([&written]);
+        damage.into_iter().for_each(|(index, byte)| *index.get_mut(&mut trace) = byte);
+        if let Ok(processes) = perfetto::read(&trace) {
+            prop_assert!(pprof::write(&processes, pprof::View::Heap, std::io::sink()).is_ok());
+        }
+    }
+}
