@@ -32,7 +32,9 @@ pub struct Recording {
     began: Clock,
     ledger: Mutex<Ledger>,
     names: Names,
+    /// The process has gone on to another image, and that one is recorded too.
     replaced: AtomicBool,
+    succeeded: AtomicBool,
     _seat: Charge,
 }
 
@@ -74,6 +76,7 @@ impl Recording {
             began: clock::now(),
             ledger: Mutex::new(Ledger { books, feed: Some(feed), end: None, pinned_modules: 0 }),
             replaced: AtomicBool::new(false),
+            succeeded: AtomicBool::new(false),
             _seat: seat,
         })
     }
@@ -105,14 +108,19 @@ impl Recording {
         let Some(closing) = ledger.feed.as_ref().and_then(Feed::closing) else { return };
         self.feed_books(&mut ledger, Feed::catch_up);
         if closing == Closing::Complete && self.hello.layout.ring_words() > 0 && self.is_process_alive() {
-            self.mark_replaced();
+            self.replaced.store(true, Relaxed);
         }
         ledger.end(if closing == Closing::Complete { State::Ended } else { State::Disconnected });
     }
 
-    /// The process has gone on to another image.
-    pub fn mark_replaced(&self) {
+    pub fn mark_succeeded(&self) {
         self.replaced.store(true, Relaxed);
+        self.succeeded.store(true, Relaxed);
+    }
+
+    /// Whether the process became a program that has not said hello.
+    pub fn has_left_sight(&self) -> bool {
+        self.replaced.load(Relaxed) && !self.succeeded.load(Relaxed)
     }
 
     pub fn is_running(&self) -> bool {

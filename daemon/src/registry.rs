@@ -95,7 +95,7 @@ impl Registry {
         entries.last_id += 1;
         let recording = Recording::new(entries.last_id, parts);
         let earlier = entries.recordings.values().filter(|earlier| self.succeeds(&recording, earlier));
-        earlier.for_each(|earlier| earlier.mark_replaced());
+        earlier.for_each(|earlier| earlier.mark_succeeded());
         entries.recordings.insert(recording.id, recording.clone());
         tracing::debug!(pid = recording.pid(), uid = recording.uid(), "began a recording");
         Some(recording)
@@ -148,6 +148,7 @@ impl Registry {
         let entry = recording.entry();
         // Most forks only call exec, and would crowd out the profiles that matter.
         let is_idle_fork = recording.hello.forked
+            && !(recording.has_left_sight() && matches!(self.audience, Audience::Run { .. }))
             && entry.health.as_ref().is_some_and(|health| {
                 health.samples == 0 && heapd_profile::health::warnings(health).is_empty()
             });

@@ -40,7 +40,10 @@ fn each_operator_new_is_counted_once_under_every_allocator() {
 fn a_cxx_plugin_in_a_c_host_is_counted_once() {
     let lab = Lab::default();
     let run = lab.run(&format!("--interval 1 {}", lab.build("hosts/cxx_plugin.c")));
-    assert_eq!(under(&run.processes[0], "plugin_work").live_bytes(), 3 * MIB);
+    // The exception makes the loader allocate libstdc++'s thread-local block.
+    let [all, loaders] =
+        ["plugin_work", "__cxa_get_globals"].map(|it| under(&run.processes[0], it).live_bytes());
+    assert_eq!(all - loaders, 3 * MIB);
 }
 
 #[test]

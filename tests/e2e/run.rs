@@ -104,8 +104,9 @@ fn forks_and_execs_each_get_a_profile() {
 #[test]
 fn a_descendant_that_cannot_be_seen_is_named() {
     let lab = Lab::default();
-    lab.write("script", format!("{}; true", lab.build_with("programs/lines.c", "-static")));
-    assert_has(&lab.run("sh script").finished.stderr, "by exec was not recorded: it is static");
+    lab.build_with("programs/puppet.c", "-static");
+    lab.write("script", "mkfifo ready; ./puppet <&0 > ready 2>&1 & read < ready");
+    lab.run_command("bash script").start().await_log("by exec was not recorded: it is static");
 }
 
 #[test]

@@ -1,7 +1,7 @@
 //! Names, files and lines.
 
 use heapd_profile::Process;
-use heapd_tests::profiles::{self, functions, under};
+use heapd_tests::profiles::{functions, under};
 use heapd_tests::source::Source;
 use heapd_tests::{Lab, Launch, assert_has, has_root};
 
@@ -9,7 +9,8 @@ const LINES: &str = "programs/lines.c";
 
 fn stack_of(process: &Process) -> Vec<(String, u32)> {
     let sample = process.samples.iter().find(|sample| sample.totals.allocated_bytes == 5000).unwrap();
-    let lines = profiles::lines(process, sample).into_iter().take(4);
+    let in_program = process.stack(sample).take_while(|frame| frame.module == Some(0));
+    let lines = in_program.flat_map(|frame| process.lines(frame).into_owned());
     assert!(lines.clone().all(|line| line.file.is_empty() || line.file.ends_with(LINES)));
     lines.map(|line| (line.function.to_string(), line.number)).collect()
 }

@@ -63,14 +63,22 @@ pub fn perfetto_with_errors<const N: usize>(
 /// Like [`pprof_figures`], for a function that is not inlined.
 #[track_caller]
 pub fn perfetto_figures(trace: &Path, function: Option<&str>) -> [u64; 4] {
-    let filter = function.map_or("1".into(), |function| format!("f.name = '{function}'"));
+    let below = |function| {
+        format!(
+            "where callsite_id in (
+               with recursive
+                 sites as materialized (select id, parent_id, frame_id from stack_profile_callsite),
+                 below(id) as (
+                   select id from sites
+                   where frame_id in (select id from stack_profile_frame where name = '{function}')
+                   union select sites.id from below cross join sites on sites.parent_id = below.id)
+               select id from below)"
+        )
+    };
     let query = format!(
-        "with recursive below(id) as (
-           select c.id from stack_profile_callsite c join stack_profile_frame f on f.id = c.frame_id
-           where {filter}
-           union select c.id from stack_profile_callsite c join below on c.parent_id = below.id)
-         select sum(max(size, 0)) a, sum(max(count, 0)) b, sum(size) c, sum(count) d
-         from heap_profile_allocation where callsite_id in below"
+        "select sum(max(size, 0)) a, sum(max(count, 0)) b, sum(size) c, sum(count) d
+         from heap_profile_allocation {}",
+        function.map(below).unwrap_or_default()
     );
     let [rows] = perfetto(trace, [&query]);
     ["a", "b", "c", "d"].map(|column| rows[0][column].as_u64().unwrap_or(0))
