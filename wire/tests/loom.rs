@@ -1,4 +1,7 @@
 //! Every interleaving of the ring and the slots. `tests/run` builds this with `--cfg loom`.
+//!
+//! The reader is always the last thread to be spawned. If its load comes first, loom sees no race with
+//! a writer that loads and then swaps, and tries no other order.
 
 #![cfg(loom)]
 
@@ -58,6 +61,15 @@ fn spawn<T: 'static>(
     thread::spawn(move || work(&memory))
 }
 
+fn receive_meanwhile(memory: &Arc<Memory>, times: usize) -> (Reader, Vec<u32>) {
+    let receive = move |memory: &Memory| {
+        let (mut reader, mut numbers) = Default::default();
+        (0..times).for_each(|_| memory.receive(&mut reader, &mut numbers));
+        (reader, numbers)
+    };
+    spawn(memory, receive).join().unwrap()
+}
+
 fn model(test: fn()) {
     let mut builder = loom::model::Builder::new();
     builder.preemption_bound = Some(3);
@@ -67,9 +79,9 @@ fn model(test: fn()) {
 #[test]
 fn each_record_of_two_writers_arrives_once_and_whole() {
     model(|| {
-        let (memory, mut reader, mut numbers) = (Memory::new(4, 1), Reader::default(), Vec::new());
+        let memory = Memory::new(4, 1);
         let writers = [1, 2].map(|number| spawn(&memory, move |memory| assert!(memory.send(number))));
-        memory.receive(&mut reader, &mut numbers);
+        let (mut reader, mut numbers) = receive_meanwhile(&memory, 1);
         writers.into_iter().for_each(|writer| writer.join().unwrap());
         memory.receive(&mut reader, &mut numbers);
         numbers.sort_unstable();
@@ -80,9 +92,9 @@ fn each_record_of_two_writers_arrives_once_and_whole() {
 #[test]
 fn a_writer_on_its_second_lap_keeps_its_order_and_overwrites_nothing() {
     model(|| {
-        let (memory, mut reader, mut numbers) = (Memory::new(4, 1), Reader::default(), Vec::new());
+        let memory = Memory::new(4, 1);
         let writer = spawn(&memory, |memory| (1..=3).filter(|&it| memory.send(it)).collect::<Vec<_>>());
-        (0..2).for_each(|_| memory.receive(&mut reader, &mut numbers));
+        let (mut reader, mut numbers) = receive_meanwhile(&memory, 2);
         let sent = writer.join().unwrap();
         memory.receive(&mut reader, &mut numbers);
         assert_eq!(numbers, sent);
@@ -137,7 +149,11 @@ fn the_books_see_each_slot_allocated_and_freed_in_turn() {
             }
         });
         let allocator = spawn(&memory, |memory| allocate(memory, 32));
-        book(&memory, &mut reader, &mut is_live);
+        let daemon = spawn(&memory, move |memory| {
+            book(memory, &mut reader, &mut is_live);
+            (reader, is_live)
+        });
+        let (mut reader, mut is_live) = daemon.join().unwrap();
         freer.join().unwrap();
         let was_allocated = allocator.join().unwrap();
         book(&memory, &mut reader, &mut is_live);
