@@ -1,96 +1,115 @@
-//! Finds the daemon and begins a recording. This runs while the process has one thread.
+//! Finds the daemon and begins a recording.
 
-use core::ptr::NonNull;
-use core::sync::atomic::AtomicUsize;
+use core::sync::atomic::AtomicU64;
 use core::sync::atomic::Ordering::Relaxed;
 
 use heapd_wire::hello::{self, Hello};
 use heapd_wire::shared::Layout;
 
+use crate::memory::Fresh;
 use crate::recorder::BUFFERS;
 use crate::recording::Recording;
 use crate::sandbox::Permit;
 use crate::settings::{Settings, SocketAddress};
 use crate::sys::{self, Fd};
 use crate::unwind::modules;
-use crate::{procfs, socket};
+use crate::{attach, linker, procfs, socket};
 
 /// What a uid from outside our user namespace reads as.
 const OVERFLOW_UID: u32 = 65534;
 
-/// A fork maps its memory where its parent's was. If it forked in a signal handler, the code that the
-/// signal interrupted may be ours, and still point there.
-static LAST_MAPPING: AtomicUsize = AtomicUsize::new(0);
+/// The network namespace in which an abstract name was last reached, or 0.
+static NETWORK: AtomicU64 = AtomicU64::new(0);
 
 pub struct Origin {
     pub forked: bool,
     pub from_start: bool,
-    pub rival: &'static [u8],
 }
 
-/// Whether there may be a daemon.
-pub fn is_worth_trying(permit: &Permit, settings: &Settings) -> bool {
-    candidates(permit, settings).next().is_some()
+/// What a recording is to be like.
+#[derive(Clone, Copy)]
+pub struct Terms {
+    pub interval_bytes: u64,
+    pub layout: Layout,
+    pub token: u64,
+    /// Hold the host while the daemon catches up, rather than drop samples.
+    pub wait: bool,
+    pub bad_setting: bool,
+}
+
+/// Whether a child that is forked now may reach the daemon.
+pub fn is_in_reach(permit: &Permit, settings: &Settings) -> bool {
+    let is_same_network = || procfs::network(permit).is_none_or(|network| network == NETWORK.load(Relaxed));
+    match attach::line(permit) {
+        Some(_) => true,
+        None => candidates(permit, settings).any(|address| address.path().is_some() || is_same_network()),
+    }
 }
 
 /// Returns `None`, and leaves nothing behind, if the shim is to lie dormant.
 pub fn begin(permit: &Permit, settings: &Settings, origin: Origin) -> Option<()> {
-    let daemon = candidates(permit, settings).find_map(|address| dial(permit, address))?;
-    let ring = (settings.layout.ring_words() > 0).then(|| map_ring(permit, settings.layout)).flatten();
-    let (layout, memory, memfd) = match ring {
-        Some((memory, memfd)) => (settings.layout, memory, Some(memfd)),
+    let (line, dialled);
+    let (daemon, terms, may_stream) = match attach::line(permit) {
+        Some((kept, terms)) => {
+            line = kept;
+            (&*line, terms, false)
+        }
         None => {
-            let layout = settings.layout.without_ring();
-            (layout, sys::map(permit, LAST_MAPPING.load(Relaxed), layout.bytes(), None).ok()?, None)
+            dialled = candidates(permit, settings).find_map(|address| dial(permit, address))?;
+            (&dialled, settings.terms, true)
         }
     };
+    let (memory, memfd) = match map_ring(permit, terms.layout) {
+        Some((memory, memfd)) => (memory, Some(memfd)),
+        None if may_stream => (Fresh::map(permit, terms.layout.without_ring(), None)?, None),
+        None => return None,
+    };
+    let program = modules::program()?;
+    let rival =
+        linker::rival(b"malloc").map(|rival| if rival.is_program() { program.path() } else { rival.path() });
     let hello = Hello {
-        token: settings.token,
-        layout,
-        interval_bytes: settings.interval_bytes,
+        token: terms.token,
+        layout: memory.layout()?,
+        interval_bytes: terms.interval_bytes,
         forked: origin.forked,
         from_start: origin.from_start,
-        bad_setting: settings.bad_setting,
+        bad_setting: terms.bad_setting,
         pid: sys::pid(permit),
         ppid: sys::parent_pid(permit),
-        start_ticks: procfs::start_ticks(permit).unwrap_or(0),
+        start_ticks: if may_stream { procfs::start_ticks(permit).unwrap_or(0) } else { 0 },
         cmdline: settings.cmdline.as_bytes(),
-        rival: origin.rival,
+        rival: rival.map_or(&[][..], |path| if path.is_empty() { b"the program" } else { path }),
     };
-    if greet(&daemon, &hello, memfd.as_ref()).is_none()
-        || memfd.is_none() && socket::keep(permit, &daemon).is_err()
-    {
-        // SAFETY: it was mapped above, and nothing else knows of it.
-        unsafe { sys::unmap(permit, memory, layout.bytes()) };
-        return None;
+    greet(daemon, &hello, memfd.as_ref())?;
+    if memfd.is_none() {
+        socket::keep(permit, daemon).ok()?;
     }
-    LAST_MAPPING.store(memory.as_ptr() as usize, Relaxed);
-    // SAFETY: a fresh mapping of that layout, which we never unmap.
-    unsafe { Recording::begin(memory, layout, settings.interval_bytes) };
+    memory.begin(terms.interval_bytes, terms.wait);
     // The daemon can name a static allocator only if it knows the program, sampled or not.
-    modules::program()?.report(&Recording::current()?).then_some(())
+    program.report(&Recording::current()?);
+    Some(())
 }
 
 fn candidates<'a>(permit: &'a Permit, settings: &'a Settings) -> impl Iterator<Item = &'a SocketAddress> {
-    settings
-        .sockets
-        .iter()
-        .flatten()
-        .filter(|address| address.path().is_none_or(|path| sys::exists(permit, path)))
+    let sockets = settings.sockets.iter().flatten();
+    sockets.filter(|address| address.path().is_none_or(|path| sys::exists(permit, path)))
 }
 
 /// Addresses and paths are not for other users to see, and anybody can take an abstract name.
 fn dial<'a>(permit: &'a Permit, address: &SocketAddress) -> Option<Fd<'a>> {
     let daemon = Fd::unix_socket(permit).ok()?;
     daemon.connect(address.as_bytes()).ok()?;
+    if address.path().is_none() && NETWORK.load(Relaxed) == 0 {
+        NETWORK.store(procfs::network(permit).unwrap_or(0), Relaxed);
+    }
     let uid = daemon.peer_uid().ok()?;
     (uid == 0 || uid == sys::effective_uid(permit) || uid == OVERFLOW_UID && address.path().is_some())
         .then_some(daemon)
 }
 
-fn map_ring(permit: &Permit, layout: Layout) -> Option<(NonNull<u8>, Fd<'_>)> {
-    let memfd = Fd::sealed_memfd(permit, layout.bytes()).ok()?;
-    Some((sys::map(permit, LAST_MAPPING.load(Relaxed), layout.bytes(), Some(&memfd)).ok()?, memfd))
+fn map_ring(permit: &Permit, layout: Layout) -> Option<(Fresh<'_>, Fd<'_>)> {
+    let memfd = (layout.ring_words() > 0).then(|| Fd::sealed_memfd(permit, layout.bytes()))?.ok()?;
+    Some((Fresh::map(permit, layout, Some(&memfd))?, memfd))
 }
 
 fn greet(daemon: &Fd, hello: &Hello<&[u8]>, memfd: Option<&Fd>) -> Option<()> {

@@ -2,8 +2,8 @@
 //!
 //! The shim is a guest in somebody else's process, and these rules hold in all of it:
 //!
-//! - It takes no lock, and calls nothing in libc that does or that allocates. So a hook cannot come
-//!   back into itself, and needs no recursion guard.
+//! - A hook takes no lock, and calls nothing in libc but the function that it stands in for. So it
+//!   needs no recursion guard.
 //! - It makes system calls itself ([`sys`]), which leaves `errno` alone and is no cancellation point.
 //!   After start-up it makes them only under a [`sandbox::Permit`].
 //! - It holds nothing across a call into the real allocator that an exception could leave behind.
@@ -22,12 +22,15 @@ extern crate alloc;
 #[cfg(not(all(target_os = "linux", target_arch = "x86_64")))]
 compile_error!("the shim supports only Linux on x86-64");
 
+pub mod attach;
 mod clock;
 mod connect;
 mod filter;
 pub mod hooks;
+mod kept;
 pub mod lifecycle;
 mod linker;
+mod memory;
 mod per_image;
 mod pool;
 mod procfs;

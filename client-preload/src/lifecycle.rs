@@ -10,15 +10,15 @@ use heapd_wire::record::Losses;
 use crate::connect::{self, Origin};
 use crate::recording::Recording;
 use crate::sandbox::{self, Permit};
-use crate::set_once::SetOnce;
 use crate::settings::{SETTINGS, Settings};
-use crate::{clock, hooks, linker, per_image, recorder, sampler, socket, sys, unwind};
+use crate::thread::Busy;
+use crate::{attach, clock, hooks, linker, memory, per_image, recorder, sampler, socket, sys, unwind};
 
 pub type Constructor = unsafe extern "C" fn(c_int, *const *const c_char, *const *const c_char);
 
 /// Set by an allocation that finds no recording.
 pub(crate) static MISSED_ALLOCATIONS: AtomicBool = AtomicBool::new(false);
-static RIVAL: SetOnce<&[u8]> = SetOnce::new();
+static IS_PREPARED: AtomicBool = AtomicBool::new(false);
 
 /// The library's constructor. It is linked to run before all others, libc's included, so that their
 /// allocations are seen. libc's `environ` is not set yet.
@@ -28,55 +28,54 @@ static RIVAL: SetOnce<&[u8]> = SetOnce::new();
 pub unsafe extern "C" fn start(_: c_int, arguments: *const *const c_char, environment: *const *const c_char) {
     let Some(permit) = Permit::get() else { return };
     hooks::resolve(&permit);
-    // A setuid or setcap program must not obey the environment of whoever started it.
-    // SAFETY: reads a value that the loader saved.
-    if !linker::is_glibc() || unsafe { libc::getauxval(libc::AT_SECURE) } != 0 {
+    if !linker::is_glibc() || linker::is_injected() || is_privileged() {
         return;
     }
     // SAFETY: by the caller.
     SETTINGS.set(unsafe { Settings::read(strings(arguments), strings(environment)) });
     // Up to here the shim has made only system calls that the loader makes too.
     let trusted_filters = SETTINGS.get().and_then(|settings| settings.trusted_filters);
-    let Some(permit) = sandbox::check_inherited_filters(permit, trusted_filters) else { return };
-    if !per_image::arm(&permit) {
-        return;
+    if sandbox::allows_connecting(&permit, trusted_filters, false) && prepare(&permit, None) {
+        begin(&permit, Origin { forked: false, from_start: !MISSED_ALLOCATIONS.load(Relaxed) });
     }
-    clock::start();
-    unwind::start(&permit);
-    if let Some(rival) = linker::rival(b"malloc") {
-        let program = unwind::modules::program().map(|program| program.path());
-        RIVAL.set(if rival.path().is_empty() { program.unwrap_or(b"the program") } else { rival.path() });
-    }
-    follow_forks();
-    begin(permit, false);
 }
 
 /// The library's destructor. Recording goes on after it, since the host may still allocate.
 pub extern "C" fn finish() {
-    if let Some(recording) = Recording::current().filter(|recording| recording.shared.ring().is_none()) {
-        socket::say_goodbye(recording.shared);
-    }
+    socket::say_goodbye(false);
 }
 
-fn begin(permit: Permit, forked: bool) -> Option<()> {
+/// A setuid or setcap program must not obey the environment of whoever started it.
+fn is_privileged() -> bool {
+    linker::find_in_libc(b"getauxval").is_none_or(|address| {
+        // SAFETY: that is its signature. It reads a value that the loader saved.
+        unsafe { core::mem::transmute::<usize, extern "C" fn(u64) -> u64>(address)(libc::AT_SECURE) != 0 }
+    })
+}
+
+/// Does what is needed once before the first recording. Returns false if there can be none.
+pub(crate) fn prepare(permit: &Permit, program_path: Option<&[u8]>) -> bool {
+    if !IS_PREPARED.load(Relaxed) && per_image::arm(permit) {
+        clock::start();
+        unwind::start(permit, program_path);
+        follow_forks();
+        IS_PREPARED.store(true, Relaxed);
+    }
+    IS_PREPARED.load(Relaxed)
+}
+
+pub(crate) fn begin(permit: &Permit, origin: Origin) -> Option<()> {
     let settings = SETTINGS.get()?;
-    let permit =
-        if forked { sandbox::check_inherited_filters(permit, settings.trusted_filters)? } else { permit };
-    let entropy = || mix(mix(clock::now_ns(), sys::pid(&permit).into()), &raw const settings as u64);
+    let entropy = || mix(mix(clock::now_ns(), sys::pid(permit).into()), &raw const settings as u64);
     sampler::reseed(settings.seed.unwrap_or_else(entropy));
-    let from_start = forked || !MISSED_ALLOCATIONS.load(Relaxed);
-    connect::begin(
-        &permit,
-        settings,
-        Origin { forked, from_start, rival: RIVAL.get().copied().unwrap_or_default() },
-    )
+    connect::begin(permit, settings, origin)
 }
 
 fn follow_forks() {
     type Handler = Option<extern "C" fn()>;
     type Register = unsafe extern "C" fn(Handler, Handler, Handler, *mut c_void) -> c_int;
 
-    if let Some(address) = linker::find_next(b"__register_atfork") {
+    if let Some(address) = linker::find_in_libc(b"__register_atfork") {
         // SAFETY: this is glibc's function behind `pthread_atfork`. A null handle means that the handlers
         // stay for good, and the shim is never unloaded.
         unsafe {
@@ -86,32 +85,43 @@ fn follow_forks() {
     }
 }
 
-extern "C" fn before_fork() {
+pub(crate) extern "C" fn before_fork() {
     sampler::before_fork();
     let Some(settings) = SETTINGS.get().filter(|_| Recording::current().is_some()) else { return };
-    if !Permit::get().is_some_and(|permit| connect::is_worth_trying(&permit, settings)) {
+    if !Permit::get().is_some_and(|permit| connect::is_in_reach(&permit, settings)) {
         count_unseen_fork();
     }
 }
 
 /// A child that cannot connect has no way to say so itself.
 pub(crate) fn count_unseen_fork() {
+    let _busy = Busy::new();
     if let Some(recording) = Recording::current() {
         recording.count_losses(Losses { unseen_forks: 1, ..Losses::default() });
     }
 }
 
 /// Connects at once: a worker's next step is often to give up the right to.
-extern "C" fn in_child() {
+pub(crate) extern "C" fn in_child() {
     sandbox::after_fork();
-    // SAFETY: the other threads are gone, and this one is in `fork`, not in the middle of a sample.
-    unsafe {
-        recorder::BUFFERS.reclaim();
-        unwind::after_fork();
+    if !Busy::is_any() {
+        // SAFETY: the other threads are gone, and this one is not in the middle of a sample.
+        unsafe {
+            recorder::BUFFERS.reclaim();
+            unwind::after_fork();
+        }
     }
-    if let Some(permit) = Permit::get() {
-        socket::close_inherited(&permit);
-        begin(permit, true);
+    let Some((permit, settings)) = Permit::get().zip(SETTINGS.get()) else { return };
+    if Busy::is_any() {
+        memory::stand_in_for_parents(&permit);
+    }
+    // Closed last: code that we interrupted may have its number, which must not become the new one's.
+    let _parents = socket::CONNECTION.take(&permit);
+    if IS_PREPARED.load(Relaxed)
+        && (settings.sockets.iter().any(Option::is_some) || attach::line(&permit).is_some())
+        && sandbox::allows_connecting(&permit, settings.trusted_filters, true)
+    {
+        begin(&permit, Origin { forked: true, from_start: true });
     }
 }
 

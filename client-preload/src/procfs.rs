@@ -1,9 +1,9 @@
-//! The two facts that the shim reads from `/proc`.
+//! The facts that the shim reads from `/proc`.
 
 use core::ffi::CStr;
 
 use crate::sandbox::Permit;
-use crate::sys::Fd;
+use crate::sys::{self, Fd};
 
 /// How many seccomp filters a process is under, given its `status` file.
 pub fn seccomp_filters(permit: &Permit, status: &CStr) -> Option<u64> {
@@ -26,7 +26,8 @@ pub fn seccomp_filters(permit: &Permit, status: &CStr) -> Option<u64> {
             filters = filters.or(text.strip_prefix(b"Seccomp:").and_then(number).map(|mode| mode.min(1)));
         }
     }
-    filters
+    // A kernel without seccomp has neither line.
+    filters.or(Some(0))
 }
 
 /// When this process began, in clock ticks since boot.
@@ -37,6 +38,13 @@ pub fn start_ticks(permit: &Permit) -> Option<u64> {
     let bytes = Fd::open(permit, c"/proc/self/stat").ok()?.read(&mut text).ok()?;
     let after_name = text.get(..bytes)?.rsplit(|&byte| byte == b')').next()?;
     number(after_name.split(|&byte| byte == b' ').nth(FIELDS_AFTER_NAME)?)
+}
+
+/// Tells this thread's network namespace from others.
+pub fn network(permit: &Permit) -> Option<u64> {
+    let mut name = [0; 32];
+    sys::read_link(permit, c"/proc/thread-self/ns/net", &mut name).ok()?;
+    Some(heapd_wire::identity::mix_bytes(0, &name))
 }
 
 pub fn number(text: &[u8]) -> Option<u64> {

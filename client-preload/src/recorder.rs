@@ -5,45 +5,63 @@ use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use heapd_wire::record::{Alloc, Buffer, Free, Losses, StackBuilder};
 use heapd_wire::sampling::{blocks_per_sample, bytes_per_sample};
 
+use crate::arch::with_own_floats;
 use crate::lifecycle::MISSED_ALLOCATIONS;
 use crate::per_image::PER_IMAGE;
 use crate::pool::Pool;
 use crate::recording::Recording;
+use crate::thread::Busy;
 use crate::{clock, sampler, thread, unwind};
 
 pub static BUFFERS: Pool<Buffer, 128> = Pool::new();
 
+/// How much an allocator may round a request up by before it passes it on: to a page.
+const MAX_ROUNDING_BYTES: u64 = 4096;
+
 /// Makes an allocation that the thread's countdown ran out on, and records it if it is sampled.
 /// `allocate` returns the block's address, or 0. It may unwind.
+///
+/// One function of an allocator may call another through our hooks, as `calloc` calls `malloc`. The block
+/// has then had its chance in the inner hook, and gets no second one here.
 #[inline(always)]
 pub fn allocate(size_bytes: usize, allocate: impl FnOnce() -> usize) -> usize {
-    let picked_with = draw(size_bytes as u64);
+    let (thread, size_bytes) = (thread::current(), size_bytes as u64);
+    let picked_with = draw(size_bytes);
+    let countdown_bytes = thread.countdown_bytes.get();
+    thread.last_block.set(0);
     let block = allocate();
-    thread::current().last_block.set(block);
-    if let Some(interval_bytes) = picked_with.filter(|_| block != 0) {
-        record(block, size_bytes as u64, interval_bytes);
+    let inner_bytes = countdown_bytes.wrapping_sub(thread.countdown_bytes.get());
+    let was_counted = match thread.last_block.replace(block) {
+        0 => inner_bytes != 0 && inner_bytes.wrapping_sub(size_bytes) < MAX_ROUNDING_BYTES,
+        inner_block => inner_block == block,
+    };
+    if let Some(interval_bytes) = picked_with.filter(|_| block != 0 && !was_counted) {
+        record(block, size_bytes, interval_bytes);
     }
     block
 }
 
 #[inline(never)]
 fn draw(size_bytes: u64) -> Option<u64> {
+    let _busy = Busy::new();
     let interval_bytes = Recording::current().and_then(|recording| recording.interval_bytes());
     if interval_bytes.is_none() && !MISSED_ALLOCATIONS.load(Relaxed) {
         MISSED_ALLOCATIONS.store(true, Relaxed);
     }
-    sampler::expire(size_bytes, interval_bytes)
+    with_own_floats(|| sampler::expire(size_bytes, interval_bytes))
 }
 
 #[inline(never)]
 fn record(block: usize, size_bytes: u64, interval_bytes: u64) {
+    let _busy = Busy::new();
     let Some(recording) = Recording::current() else { return };
     if let Some(stale) = Held::take(block) {
         stale.report_freed();
         recording.count_losses(Losses { missed_frees: 1, ..Losses::default() });
     }
     if try_record(&recording, block, size_bytes, interval_bytes).is_none() {
-        let dropped_bytes = bytes_per_sample(size_bytes, blocks_per_sample(size_bytes, interval_bytes));
+        let dropped_bytes =
+            with_own_floats(|| bytes_per_sample(size_bytes, blocks_per_sample(size_bytes, interval_bytes)));
         recording.count_losses(Losses { dropped_samples: 1, dropped_bytes, ..Losses::default() });
     }
 }
@@ -61,7 +79,7 @@ fn try_record(recording: &Recording, block: usize, size_bytes: u64, interval_byt
         slots.release(slot);
         return None;
     }
-    PER_IMAGE.filter.add(block);
+    PER_IMAGE.tables.filter.add(block);
     Some(())
 }
 
@@ -73,9 +91,11 @@ fn report_stack(recording: &Recording) -> Option<u64> {
     let mut stack = StackBuilder::new(&mut buffer);
     let end = unwind::walk(&mut stack, |module| module.report(recording))?;
     let (hash, record) = stack.finish(end);
-    let reported = PER_IMAGE.reported_stacks.get(hash as usize % PER_IMAGE.reported_stacks.len())?;
-    if reported.load(Acquire) != hash {
-        recording.send(record).then(|| reported.store(hash, Release))?;
+    let reported =
+        PER_IMAGE.tables.reported_stacks.get(hash as usize % PER_IMAGE.tables.reported_stacks.len())?;
+    let entry = hash ^ u64::from(recording.generation);
+    if reported.load(Acquire) != entry {
+        recording.send(record).then(|| reported.store(entry, Release))?;
     }
     Some(hash)
 }
@@ -86,23 +106,25 @@ pub struct Held {
     recording: Recording,
     block: usize,
     slot: u32,
+    _busy: Busy,
 }
 
 impl Held {
     /// Returns `None` if the block was not sampled.
     #[inline]
     pub fn take(block: usize) -> Option<Self> {
-        if !PER_IMAGE.filter.may_hold(block) {
+        if !PER_IMAGE.tables.filter.may_hold(block) {
             return None;
         }
+        let _busy = Busy::new();
         let recording = Recording::current()?;
-        Some(Self { recording, block, slot: recording.shared.slots().hold(block as u64)? })
+        Some(Self { recording, block, slot: recording.shared.slots().hold(block as u64)?, _busy })
     }
 
     #[inline]
     pub fn report_freed(self) {
-        let Self { recording, block, slot } = self;
-        PER_IMAGE.filter.remove(block);
+        let Self { recording, block, slot, _busy } = self;
+        PER_IMAGE.tables.filter.remove(block);
         if recording.shared.is_stopped() || recording.send(&Free { slot, time_ns: clock::now_ns() }.encode())
         {
             recording.shared.slots().release(slot);

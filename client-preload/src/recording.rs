@@ -1,7 +1,7 @@
 //! The recording of this process image, and the way that records leave it.
 
 use core::ptr::NonNull;
-use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use core::sync::atomic::Ordering::{Acquire, Relaxed};
 
 use heapd_wire::Word;
 use heapd_wire::record::{Alloc, Losses};
@@ -9,41 +9,74 @@ use heapd_wire::shared::{Layout, Shared};
 
 use crate::per_image::PER_IMAGE;
 use crate::sandbox::Permit;
-use crate::settings::SETTINGS;
 use crate::{socket, sys};
 
 const PAUSE_NS: u32 = 50_000;
 /// A few seconds in all.
 const MAX_PAUSES: u32 = 30_000;
 
+/// All that there is to know about a recording, in one word that threads can read while it changes.
+///
+/// From the top: 16 bits of generation, 36 of page number, one that says "wait", 6 for the ring's size
+/// and 5 for the slot levels. 0 is no recording. Only [`crate::memory`] makes others.
+#[derive(Clone, Copy)]
+pub struct Handle(pub u64);
+
+impl Handle {
+    const WAIT: u64 = 1 << 11;
+
+    pub fn new(start: NonNull<u8>, layout: Layout, generation: u16) -> Self {
+        let ring_bits = u64::from(layout.ring_words().checked_ilog2().unwrap_or(0));
+        Self(
+            u64::from(generation) << 48
+                | start.as_ptr() as u64
+                | ring_bits << 5
+                | u64::from(layout.slot_levels()),
+        )
+    }
+
+    pub fn waiting(self, wait: bool) -> Self {
+        Self(self.0 | if wait { Self::WAIT } else { 0 })
+    }
+
+    /// Never 0 for a recording, and never that of the one before.
+    #[inline]
+    pub fn generation(self) -> u16 {
+        (self.0 >> 48) as u16
+    }
+
+    #[inline]
+    pub fn address(self) -> usize {
+        self.0 as usize & 0xffff_ffff_f000
+    }
+
+    #[inline]
+    pub fn layout(self) -> Option<Layout> {
+        Layout::new(1 << (self.0 >> 5 & 63) & !1, self.0 & 31).ok()
+    }
+
+    #[inline]
+    pub fn recording(self) -> Option<Recording> {
+        let layout = self.layout()?;
+        // SAFETY: a handle names a lasting mapping of its layout, and all access to it is atomic.
+        let memory = unsafe { core::slice::from_raw_parts(self.address() as *const Word, layout.words()) };
+        let (generation, wait) = (self.generation(), self.0 & Self::WAIT != 0);
+        Some(Recording { shared: Shared::new(memory, layout)?, generation, wait })
+    }
+}
+
 #[derive(Clone, Copy)]
 pub struct Recording {
     pub shared: Shared<'static>,
+    pub generation: u16,
     wait: bool,
 }
 
 impl Recording {
-    /// Makes `memory` the current recording.
-    ///
-    /// # Safety
-    /// It must be a fresh mapping of `layout`, which is the settings' layout with or without its ring,
-    /// and it must never be unmapped.
-    pub unsafe fn begin(memory: NonNull<u8>, layout: Layout, interval_bytes: u64) {
-        PER_IMAGE.has_ring.store(layout.ring_words() > 0, Relaxed);
-        PER_IMAGE.memory.store(memory.as_ptr().cast(), Release);
-        Self::current().inspect(|recording| recording.shared.set_interval_bytes(interval_bytes));
-    }
-
     /// Also returns a recording that was stopped, whose blocks still have to leave the filter.
     #[inline]
     pub fn current() -> Option<Self> {
-        let memory = NonNull::new(PER_IMAGE.memory.load(Acquire))?;
-        let settings = SETTINGS.get()?;
-        let layout =
-            if PER_IMAGE.has_ring.load(Relaxed) { settings.layout } else { settings.layout.without_ring() };
-        // SAFETY: `begin` was given a lasting mapping of this layout, and all access to it is atomic.
-        let memory = unsafe { core::slice::from_raw_parts::<Word>(memory.as_ptr(), layout.words()) };
-        Some(Self { shared: Shared::new(memory, layout)?, wait: settings.wait })
+        Handle(PER_IMAGE.current.load(Acquire)).recording()
     }
 
     /// The interval to sample at, unless the recording was stopped.
@@ -100,9 +133,9 @@ impl Recording {
     /// Lets the daemon know that there is a deferred free or a loss to look at.
     #[cold]
     pub fn count_setback(&self) {
-        let earlier = self.shared.count_setback();
+        self.shared.count_setback();
         if self.shared.ring().is_none() {
-            socket::after_setback(self.shared, earlier);
+            socket::after_setback(self.shared);
         }
     }
 }

@@ -9,12 +9,14 @@ use core::sync::atomic::AtomicU64;
 use core::sync::atomic::Ordering::Relaxed;
 
 use heapd_wire::identity::mix;
-use heapd_wire::sampling::{certain_bytes, countdown_bytes};
+use heapd_wire::sampling::{EXACT_INTERVAL_BYTES, certain_bytes, countdown_bytes};
 
+use crate::attach;
 use crate::thread::{self, Thread};
 
-/// How often a thread that is not recording looks whether it should be.
-const DORMANT_BYTES: u64 = 16 << 20;
+/// A thread that is not recording goes on drawing at this interval, so that its countdown is fair
+/// whenever a recording begins.
+const DORMANT_INTERVAL_BYTES: u64 = 64 << 10;
 
 /// Gives each thread and each fork its own stream of random numbers.
 static SEEDS: AtomicU64 = AtomicU64::new(0);
@@ -38,23 +40,21 @@ pub fn before_fork() {
 #[inline]
 pub fn expire(size_bytes: u64, next_interval_bytes: Option<u64>) -> Option<u64> {
     let thread = thread::current();
-    let Some(next) = next_interval_bytes else {
-        thread.interval_bytes.set(0);
-        thread.countdown_bytes.set(DORMANT_BYTES);
-        return None;
-    };
+    let dormant = || if attach::is_beginning() { EXACT_INTERVAL_BYTES } else { DORMANT_INTERVAL_BYTES };
+    let next = next_interval_bytes.unwrap_or_else(dormant);
     let overshoot_bytes = thread.countdown_bytes.get().wrapping_neg();
     // The part of the block that no draw has covered gets its fair chance now.
     let (interval_bytes, undrawn_bytes) = match thread.interval_bytes.replace(next) {
-        0 => (next, Some(size_bytes)),
+        0 | EXACT_INTERVAL_BYTES => (next, Some(size_bytes)),
         drawn_with => (drawn_with, thread.is_cut.get().then_some(overshoot_bytes)),
     };
-    let is_picked = size_bytes >= certain_bytes(interval_bytes)
+    let is_picked = interval_bytes == EXACT_INTERVAL_BYTES
+        || size_bytes >= certain_bytes(interval_bytes)
         || undrawn_bytes.is_none_or(|bytes| countdown_bytes(random(thread), interval_bytes) <= bytes);
     let countdown = countdown_bytes(random(thread), next);
     thread.is_cut.set(countdown > certain_bytes(next));
     thread.countdown_bytes.set(countdown.min(certain_bytes(next)));
-    is_picked.then_some(interval_bytes)
+    next_interval_bytes.and(is_picked.then_some(interval_bytes))
 }
 
 /// SplitMix64.

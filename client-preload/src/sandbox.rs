@@ -45,16 +45,22 @@ pub fn after_fork() {
 /// Gives up system calls if the process is under more filters than are known to be harmless.
 ///
 /// Without a count from the user, those of process 1 are trusted: they are a container runtime's, and
-/// refuse calls with an error.
-pub fn check_inherited_filters(permit: Permit, trusted: Option<u64>) -> Option<Permit> {
-    let filters = procfs::seccomp_filters(&permit, c"/proc/self/status").unwrap_or(0);
-    let unexplained = filters.saturating_sub(HARMLESS_FILTERS.load(Relaxed));
-    let trusted = || trusted.or_else(|| procfs::seccomp_filters(&permit, c"/proc/1/status")).unwrap_or(0);
-    if unexplained > 0 && unexplained > trusted() {
-        FORBIDDEN.store(true, SeqCst);
-        return None;
-    }
-    Some(permit)
+/// refuse calls with an error. Without `/proc`, a new program must assume the worst.
+pub fn allows_connecting(permit: &Permit, trusted: Option<u64>, forked: bool) -> bool {
+    let filters = procfs::seccomp_filters(permit, c"/proc/self/status").or(forked.then_some(0));
+    let trusted = || trusted.or_else(|| procfs::seccomp_filters(permit, c"/proc/1/status")).unwrap_or(0);
+    let harmless = HARMLESS_FILTERS.load(Relaxed);
+    let is_safe = filters.is_some_and(|filters| filters <= harmless || filters - harmless <= trusted());
+    FORBIDDEN.fetch_or(!is_safe, SeqCst);
+    is_safe
+}
+
+/// An injector has read the process's `filters`, and they allow all that the shim does.
+pub fn trust(filters: u64) -> Permit {
+    HARMLESS_FILTERS.store(filters, Relaxed);
+    FORBIDDEN.store(false, SeqCst);
+    PERMITS.fetch_add(1, SeqCst);
+    Permit(())
 }
 
 /// The host is about to install the filter that the `sock_fprog` at `program` describes.

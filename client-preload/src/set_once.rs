@@ -24,9 +24,13 @@ impl<T> SetOnce<T> {
 
     /// Does nothing if a value was set before.
     pub fn set(&self, value: T) {
+        self.set_with(|| value);
+    }
+
+    pub fn set_with(&self, value: impl FnOnce() -> T) {
         if self.state.compare_exchange(UNSET, SETTING, Relaxed, Relaxed).is_ok() {
             // SAFETY: the exchange makes us the only writer, and there is no reader before `SET`.
-            unsafe { (*self.value.get()).write(value) };
+            unsafe { (*self.value.get()).write(value()) };
             self.state.store(SET, Release);
         }
     }

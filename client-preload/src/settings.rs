@@ -7,6 +7,7 @@ use heapd_wire::sampling::{DEFAULT_INTERVAL_BYTES, MAX_INTERVAL_BYTES};
 use heapd_wire::shared::Layout;
 use heapd_wire::{SYSTEM_SOCKET, USER_SOCKET};
 
+use crate::connect::Terms;
 use crate::procfs::number;
 use crate::set_once::SetOnce;
 
@@ -15,18 +16,20 @@ pub static SETTINGS: SetOnce<Settings> = SetOnce::new();
 pub struct Settings {
     /// Where to look for the daemon, in order.
     pub sockets: [Option<SocketAddress>; 2],
-    pub interval_bytes: u64,
-    pub layout: Layout,
+    pub terms: Terms,
     pub seed: Option<u64>,
-    pub token: u64,
-    /// Hold the host while the daemon catches up, rather than drop samples.
-    pub wait: bool,
     pub trusted_filters: Option<u64>,
-    pub bad_setting: bool,
     pub cmdline: Text<MAX_CMDLINE_BYTES>,
 }
 
 impl Settings {
+    /// For a shim that saw no start-up. `cmdline` is padded with zeros.
+    pub fn injected(cmdline: &[u8]) -> Self {
+        let length = cmdline.iter().rposition(|&byte| byte != 0).map_or(0, |last| last + 1);
+        let cmdline = Text::join([cmdline.get(..length).unwrap_or_default(), b"\0"]);
+        Self { sockets: [None, None], cmdline, ..Self::read([].into_iter(), [].into_iter()) }
+    }
+
     pub fn read<'a>(
         arguments: impl Iterator<Item = &'a CStr>,
         environment: impl Iterator<Item = &'a CStr> + Clone,
@@ -54,13 +57,15 @@ impl Settings {
         let layout = Layout::for_interval(interval_bytes);
         Self {
             sockets,
-            interval_bytes,
-            layout: if transport == b"socket" { layout.without_ring() } else { layout },
+            terms: Terms {
+                interval_bytes,
+                layout: if transport == b"socket" { layout.without_ring() } else { layout },
+                token: variable("HEAPSHIM_TOKEN").and_then(number).unwrap_or(0),
+                wait: variable("HEAPSHIM_WAIT") == Some(b"1"),
+                bad_setting,
+            },
             seed: variable("HEAPSHIM_SEED").and_then(number),
-            token: variable("HEAPSHIM_TOKEN").and_then(number).unwrap_or(0),
-            wait: variable("HEAPSHIM_WAIT") == Some(b"1"),
             trusted_filters: variable("HEAPSHIM_TRUSTED_FILTERS").and_then(number),
-            bad_setting,
             cmdline: Text::join(arguments.map(CStr::to_bytes_with_nul)),
         }
     }

@@ -60,6 +60,18 @@ impl<'a> Fd<'a> {
         Ok(Self::adopt(permit, harmless!(permit, SYS_socket, libc::AF_UNIX, kind)?))
     }
 
+    /// A connected pair. The kernel tells the second's reader who sent each message.
+    pub fn line(permit: &'a Permit) -> Result<[Self; 2]> {
+        let (mut numbers, kind) =
+            ([0u32; 2], libc::SOCK_SEQPACKET | libc::SOCK_NONBLOCK | libc::SOCK_CLOEXEC);
+        // SAFETY: the kernel writes two descriptors.
+        unsafe { call!(permit, SYS_socketpair, libc::AF_UNIX, kind, 0, numbers.as_mut_ptr())? };
+        let [near, far] = numbers.map(|number| Self::adopt(permit, number as usize));
+        near.set_send_buffer_bytes(4 << 20);
+        far.set_option(libc::SO_PASSCRED, 1)?;
+        Ok([near, far])
+    }
+
     /// Memory of a size that nobody can change, so that neither side can make the other fault.
     pub fn sealed_memfd(permit: &'a Permit, bytes: usize) -> Result<Self> {
         // Growing a file past this limit would raise SIGXFSZ.
@@ -122,11 +134,14 @@ impl<'a> Fd<'a> {
     }
 
     pub fn set_send_buffer_bytes(&self, bytes: u32) {
-        let value = &raw const bytes;
-        // SAFETY: the kernel reads the four bytes of `bytes`.
-        let _ = unsafe {
-            call!(self.permit, SYS_setsockopt, self.number, libc::SOL_SOCKET, libc::SO_SNDBUF, value, 4)
-        };
+        let _ = self.set_option(libc::SO_SNDBUF, bytes);
+    }
+
+    fn set_option(&self, name: c_int, value: u32) -> Result<usize> {
+        // SAFETY: the kernel reads the four bytes of `value`.
+        unsafe {
+            call!(self.permit, SYS_setsockopt, self.number, libc::SOL_SOCKET, name, &raw const value, 4)
+        }
     }
 
     fn option<const N: usize>(&self, name: c_int) -> Result<[u32; N]> {
@@ -168,17 +183,32 @@ impl<'a> Fd<'a> {
     }
 }
 
-/// Maps `memfd`, or private memory without one, near `hint`. Children and core dumps do not get it.
-pub fn map(permit: &Permit, hint: usize, bytes: usize, memfd: Option<&Fd>) -> Result<NonNull<u8>> {
+#[derive(Clone, Copy)]
+pub enum Place {
+    /// Here if that is free, or else anywhere.
+    Near(usize),
+    Over(usize),
+}
+
+/// Maps `memfd`, or private memory without one. Children and core dumps do not get it.
+///
+/// # Safety
+/// What it is mapped over must be the shim's own, and hold only atomics.
+pub unsafe fn map(permit: &Permit, place: Place, bytes: usize, memfd: Option<&Fd>) -> Result<NonNull<u8>> {
     let (flags, fd) = match memfd {
         Some(memfd) => (libc::MAP_SHARED, memfd.number),
         None => (libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE, -1),
     };
-    // SAFETY: without MAP_FIXED this makes a new mapping, and the advice concerns only that.
+    let (at, flags) = match place {
+        Place::Near(address) => (address, flags),
+        Place::Over(address) => (address, flags | libc::MAP_FIXED),
+    };
+    // SAFETY: by the caller. The advice concerns only the new mapping.
     unsafe {
-        let address = call!(permit, SYS_mmap, hint, bytes, libc::PROT_READ | libc::PROT_WRITE, flags, fd)?;
-        let _ = call!(permit, SYS_madvise, address, bytes, libc::MADV_DONTFORK);
-        let _ = call!(permit, SYS_madvise, address, bytes, libc::MADV_DONTDUMP);
+        let address = call!(permit, SYS_mmap, at, bytes, libc::PROT_READ | libc::PROT_WRITE, flags, fd)?;
+        for advice in [libc::MADV_DONTFORK, libc::MADV_DONTDUMP, libc::MADV_NOHUGEPAGE] {
+            let _ = call!(permit, SYS_madvise, address, bytes, advice);
+        }
         NonNull::new(address as *mut u8).ok_or(libc::ENOMEM)
     }
 }
@@ -202,7 +232,14 @@ pub unsafe fn wipe_on_fork(permit: &Permit, start: usize, bytes: usize) -> Resul
 }
 
 /// # Safety
-/// The range must be the shim's own, and keep the rights that its users need.
+/// As for [`wipe_on_fork`].
+pub unsafe fn wipe(permit: &Permit, start: usize, bytes: usize) -> Result<usize> {
+    // SAFETY: by the caller.
+    unsafe { call!(permit, SYS_madvise, start, bytes, libc::MADV_DONTNEED) }
+}
+
+/// # Safety
+/// The range must keep the rights that its users need.
 pub unsafe fn protect(permit: &Permit, start: usize, bytes: usize, rights: c_int) -> Result<usize> {
     // SAFETY: by the caller.
     unsafe { call!(permit, SYS_mprotect, start, bytes, rights) }
@@ -213,6 +250,17 @@ pub fn is_readable(permit: &Permit, address: u64) -> bool {
     // SAFETY: the kernel copies the set in, faulting or not, and only then rejects the invalid `how`.
     address != 0
         && unsafe { call!(permit, SYS_rt_sigprocmask, usize::MAX, address, 0, 8) } == Err(libc::EINVAL)
+}
+
+/// Tells whether the aligned word at `address` can be written right now.
+pub fn is_writable(permit: &Permit, address: usize) -> Result<bool> {
+    let (nobody, add_zero) = (0u32, libc::FUTEX_OP(libc::FUTEX_OP_ADD, 0, libc::FUTEX_OP_CMP_EQ, 0));
+    let operation = libc::FUTEX_WAKE_OP | libc::FUTEX_PRIVATE_FLAG;
+    // SAFETY: the kernel adds 0 to the word atomically, faulting or not. Nobody waits on either address.
+    match unsafe { call!(permit, SYS_futex, &raw const nobody, operation, 0, 0, address, add_zero) } {
+        Err(libc::EFAULT) => Ok(false),
+        result => result.map(|_| true),
+    }
 }
 
 /// Sets this thread's signal mask and returns the old one.

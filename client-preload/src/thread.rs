@@ -1,6 +1,8 @@
 //! What the shim keeps for each thread. It all starts as zero.
 
 use core::cell::Cell;
+use core::sync::atomic::Ordering::SeqCst;
+use core::sync::atomic::compiler_fence;
 
 #[repr(C)]
 pub struct Thread {
@@ -13,6 +15,8 @@ pub struct Thread {
     pub random: Cell<u64>,
     /// The block that the last expired countdown led to.
     pub last_block: Cell<usize>,
+    /// How many times over the thread is holding on to a recording's memory.
+    holds: Cell<u32>,
     /// The bounds of the stack that the thread was started on. Looked up while the end is 0.
     pub stack_start: Cell<u64>,
     pub stack_end: Cell<u64>,
@@ -20,6 +24,30 @@ pub struct Thread {
     pub workshop: Cell<*const crate::unwind::workshop::Bench>,
     /// Where to look first in a [`crate::pool::Pool`].
     pub pool_hint: Cell<usize>,
+}
+
+/// Marks this thread as being in the middle of the shim's work, for a signal handler that forks.
+pub struct Busy(());
+
+impl Busy {
+    #[inline(always)]
+    pub fn new() -> Self {
+        current().holds.update(|holds| holds.wrapping_add(1));
+        compiler_fence(SeqCst);
+        Self(())
+    }
+
+    pub fn is_any() -> bool {
+        current().holds.get() != 0
+    }
+}
+
+impl Drop for Busy {
+    #[inline(always)]
+    fn drop(&mut self) {
+        compiler_fence(SeqCst);
+        current().holds.update(|holds| holds.wrapping_sub(1));
+    }
 }
 
 /// `Thread` is not `Sync`, so the reference cannot leave the thread that it lasts as long as.

@@ -110,7 +110,11 @@ impl Recording {
         if closing == Closing::Complete && self.hello.layout.ring_words() > 0 && self.is_process_alive() {
             self.replaced.store(true, Relaxed);
         }
-        ledger.end(if closing == Closing::Complete { State::Ended } else { State::Disconnected });
+        ledger.end(match closing {
+            Closing::Complete => State::Ended,
+            Closing::Detached => State::Detached,
+            Closing::Unexplained => State::Disconnected,
+        });
     }
 
     pub fn mark_succeeded(&self) {

@@ -22,7 +22,7 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
         Record::Free(free) => books.free(free.slot),
         Record::Stack(stack) => books.add_stack(stack),
         Record::Module(module) => books.add_module(module),
-        Record::Status(_) | Record::Goodbye => Ok::<_, Fault>(()),
+        Record::Status(_) | Record::Goodbye { .. } => Ok::<_, Fault>(()),
     };
     let _ = Reader::default().drain(Ring::new(&head, &tail, &words), u64::MAX, book);
     for sample in books.sheet().samples {

@@ -115,7 +115,7 @@ pub fn warnings(health: &Health) -> Vec<String> {
     warn(
         health.unseen_forks > 0,
         format!(
-            "{} not profiled: a seccomp filter, a new root directory or a raw clone keeps children from heapd",
+            "{} not profiled: a seccomp filter, a new root or namespace, or a raw clone keeps children from heapd",
             counted(health.unseen_forks, "fork")
         ),
     );

@@ -75,6 +75,13 @@ fn what_went_round_the_shim_is_counted() {
 }
 
 #[test]
+fn a_fork_that_cannot_reach_the_daemon_is_counted() {
+    if heapd_tests::has_root() {
+        assert_has(&Lab::default().run("unshare --net --fork true").finished.stderr, "1 fork not profiled");
+    }
+}
+
+#[test]
 fn a_setting_that_was_not_understood_is_reported() {
     let lab = Lab::default();
     let _heapd = lab.heapd();

@@ -47,6 +47,21 @@ fn a_cxx_plugin_in_a_c_host_is_counted_once() {
 }
 
 #[test]
+fn an_allocator_that_calls_itself_is_counted_once() {
+    let lab = Lab::default();
+    let program = lab.build("programs/layered.cpp");
+    for interval in ["1", "4k"] {
+        let mut command = lab.run_command(&format!("--interval {interval} {program}"));
+        let run = lab.read_run(command.env("LD_PRELOAD", "./layered.so").succeed());
+        for (way, truth) in [("via_calloc", 50e6), ("via_heap", 50e6), ("via_pool", 25e6)] {
+            let totals = under(&run.processes[0], way);
+            let error = totals.live_bytes() as f64 - truth;
+            assert!(error.abs() <= 5.0 * totals.live_variance.sqrt(), "{way} at {interval}: {totals:?}");
+        }
+    }
+}
+
+#[test]
 fn millions_of_allocations_on_several_threads_are_exact() {
     let lab = Lab::default();
     let run = lab.run(&format!("--interval 1 {} 1000000 4", lab.build("workloads/churn.c")));

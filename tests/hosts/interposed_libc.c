@@ -16,7 +16,10 @@ void *dlsym(void *restrict library, const char *restrict name) {
     void forbidden_##name(void) { quit(1, #name " was called\n"); }
 
 FORBID(clock_gettime)
+FORBID(dl_iterate_phdr)
+FORBID(getauxval)
 FORBID(getenv)
+FORBID(memmove)
 FORBID(mmap)
 FORBID(pthread_getattr_np)
 FORBID(pthread_mutex_lock)

@@ -14,6 +14,7 @@ extern crate alloc;
 
 pub mod hello;
 pub mod identity;
+pub mod order;
 pub mod record;
 pub mod ring;
 pub mod sampling;

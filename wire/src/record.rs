@@ -30,7 +30,9 @@ const MODULE: u8 = 4;
 const STATUS: u8 = 5;
 const GOODBYE: u8 = 6;
 
-pub const GOODBYE_RECORD: [u64; 1] = [header(GOODBYE, 1, 0)];
+pub const fn goodbye(detached: bool) -> [u64; 1] {
+    [header(GOODBYE, 1, detached as u32)]
+}
 
 const fn header(kind: u8, words: usize, argument: u32) -> u64 {
     !PAYLOAD_MASK | (kind as u64) << 48 | (words as u64) << 32 | argument as u64
@@ -49,8 +51,10 @@ pub enum Record<'a> {
     Stack(Stack<'a>),
     Module(Module),
     Status(Status),
-    /// The host is exiting in good order. Socket transport only.
-    Goodbye,
+    /// The host is exiting in good order, or was detached. Socket transport only.
+    Goodbye {
+        detached: bool,
+    },
 }
 
 impl<'a> Record<'a> {
@@ -71,7 +75,7 @@ impl<'a> Record<'a> {
                 let losses = Losses { dropped_samples, dropped_bytes, missed_frees, unseen_forks };
                 Self::Status(Status { setbacks, settled, losses })
             }
-            (GOODBYE, []) => Self::Goodbye,
+            (GOODBYE, []) => Self::Goodbye { detached: argument != 0 },
             _ => return Err(Corrupt),
         })
     }

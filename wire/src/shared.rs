@@ -16,6 +16,7 @@ const HEADER_WORDS: usize = 512;
 const STOP: usize = 0;
 const INTERVAL_BYTES: usize = 1;
 const LEVELS_USED: usize = 2;
+const DETACHED: usize = 3;
 
 const HEAD: usize = 16;
 
@@ -38,6 +39,7 @@ pub struct Layout {
 }
 
 impl Layout {
+    #[inline]
     pub fn new(ring_words: u64, slot_levels: u64) -> Result<Self, Corrupt> {
         let ring_fits =
             ring_words.is_power_of_two() && (MIN_RING_WORDS..=MAX_RING_WORDS).contains(&ring_words);
@@ -116,6 +118,15 @@ impl<'a> Shared<'a> {
         self.header[STOP].load(Relaxed) != 0
     }
 
+    /// Tells the daemon that the host is about to let go of this memory, and lives on.
+    pub fn mark_detached(&self) {
+        self.header[DETACHED].store(1, Release);
+    }
+
+    pub fn is_detached(&self) -> bool {
+        self.header[DETACHED].load(Acquire) != 0
+    }
+
     /// The interval for countdowns drawn from now on.
     #[inline]
     pub fn interval_bytes(&self) -> u64 {
@@ -126,9 +137,9 @@ impl<'a> Shared<'a> {
         self.header[INTERVAL_BYTES].store(interval_bytes, Relaxed);
     }
 
-    /// Announces that a slot was deferred or a loss was counted. Returns the number of earlier ones.
-    pub fn count_setback(&self) -> u64 {
-        self.header[SETBACKS].fetch_add(1, Release)
+    /// Announces that a slot was deferred or a loss was counted.
+    pub fn count_setback(&self) {
+        self.header[SETBACKS].fetch_add(1, Release);
     }
 
     #[inline]

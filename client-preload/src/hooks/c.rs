@@ -1,11 +1,11 @@
 //! `malloc` and its family.
 
+use core::ptr::null_mut;
+
 use super::Next;
 
-pub(super) static ALL: [&Next; 14] = [
-    &FIRST_MEMALIGN,
-    &FIRST_REALLOC,
-    &FIRST_FREE,
+pub(super) static ALL: [&Next; 12] = [
+    &REALLOCARRAY,
     &malloc::NEXT,
     &calloc::NEXT,
     &memalign::NEXT,
@@ -19,10 +19,15 @@ pub(super) static ALL: [&Next; 14] = [
     &free_aligned_sized::NEXT,
 ];
 
+pub(super) static FIRSTS: [&Next; 3] = [&FIRST_MEMALIGN, &FIRST_REALLOC, &FIRST_FREE];
+
+/// It is never called, only stood in for.
+static REALLOCARRAY: Next = Next::new("reallocarray", reallocarray as *mut (), null_mut(), null_mut());
+
 // Stand-ins go to the program's own definitions if it has any, as libc's functions would.
-pub(super) static FIRST_MEMALIGN: Next = Next::first("memalign");
-static FIRST_REALLOC: Next = Next::first("realloc");
-pub(super) static FIRST_FREE: Next = Next::first("free");
+pub(super) static FIRST_MEMALIGN: Next = Next::first("memalign", memalign::hook as *mut ());
+static FIRST_REALLOC: Next = Next::first("realloc", realloc::hook as *mut ());
+pub(super) static FIRST_FREE: Next = Next::first("free", free::hook as *mut ());
 
 macro_rules! allocating_hook {
     ($name:ident, ($($argument:ident),*), $size:expr) => {
@@ -95,7 +100,7 @@ pub mod realloc {
         unsafe {
             if crate::arch::count_down(size) {
                 expired(block, size)
-            } else if PER_IMAGE.filter.may_hold(block) {
+            } else if PER_IMAGE.tables.filter.may_hold(block) {
                 resize(block, size)
             } else {
                 next()(block, size)

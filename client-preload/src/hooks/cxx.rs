@@ -1,13 +1,13 @@
 //! C++'s `operator new` and `operator delete`.
 //!
-//! libstdc++'s `new` calls `malloc`, where the block is counted. tcmalloc's does not, and jemalloc's does
-//! for some forms only. So each form of `new` watches its first call, and from then on either jumps
-//! straight to the real one or counts the block itself.
+//! The C++ runtime's own `new` always calls `malloc`, where the block is counted, so its hook only jumps
+//! on. Any other is counted here, and [`allocate`](crate::recorder::allocate) notices if it does call
+//! `malloc`.
 //!
 //! `delete` needs no such care, since reporting a free twice does nothing.
 
 use super::Next;
-use crate::thread;
+use crate::linker;
 
 pub(super) static ALL: [&Next; 20] = [
     &new::NEXT,
@@ -32,29 +32,9 @@ pub(super) static ALL: [&Next; 20] = [
     &delete_array_aligned_nothrow::NEXT,
 ];
 
-/// Whether a real `operator new` went through one of the counting hooks.
-enum Inner {
-    Counted,
-    NotCounted,
-    /// It failed, asked for nothing, or something else allocated meanwhile, such as a `new_handler`.
-    Unclear,
-}
-
-#[inline(always)]
-fn watch(size: usize, alignment: usize, real_new: impl FnOnce() -> usize) -> (usize, Inner) {
-    let thread = thread::current();
-    let before = thread.countdown_bytes.get();
-    thread.last_block.set(1);
-    let block = real_new();
-    let counted_bytes = before.wrapping_sub(thread.countdown_bytes.get()) as usize;
-    let inner = match thread.last_block.get() {
-        _ if block == 0 || size == 0 => Inner::Unclear,
-        last if last == block => Inner::Counted,
-        1 if counted_bytes == 0 => Inner::NotCounted,
-        1 if counted_bytes.wrapping_sub(size) < alignment => Inner::Counted,
-        _ => Inner::Unclear,
-    };
-    (block, inner)
+fn is_the_runtimes(symbol: &str) -> bool {
+    let is_runtime = |name: &[u8]| name.starts_with(b"libstdc++.so") || name.starts_with(b"libc++");
+    linker::next_definer(symbol.as_bytes()).is_none_or(|module| is_runtime(module.file_name()))
 }
 
 macro_rules! new_hook {
@@ -62,8 +42,6 @@ macro_rules! new_hook {
         pub mod $module {
             use core::sync::atomic::AtomicPtr;
             use core::sync::atomic::Ordering::Relaxed;
-
-            use super::{Inner, watch};
 
             next_definition!($symbol, ($size $(, $argument)*), crate::hooks::c::FIRST_MEMALIGN.call($alignment, $size));
             counting_function!(counting, ($size $(, $argument)*), $size);
@@ -79,19 +57,12 @@ macro_rules! new_hook {
             }
 
             unsafe extern "C" fn undecided($size: usize $(, $argument: usize)*) -> usize {
-                // SAFETY: by the hook's caller.
-                let (block, inner) = watch($size, $alignment, || unsafe { next()($size $(, $argument)*) });
-                match inner {
-                    Inner::Counted => ROUTE.store(NEXT.get(), Relaxed),
-                    Inner::NotCounted => {
-                        ROUTE.store(counting as *mut (), Relaxed);
-                        if crate::arch::count_down($size) {
-                            crate::recorder::allocate($size, || block);
-                        }
-                    }
-                    Inner::Unclear => {}
+                if NEXT.get() == first_call as *mut () {
+                    NEXT.resolve();
                 }
-                block
+                ROUTE.store(if super::is_the_runtimes($symbol) { NEXT.get() } else { counting as *mut () }, Relaxed);
+                // SAFETY: by the hook's caller.
+                unsafe { hook($size $(, $argument)*) }
             }
         }
     };

@@ -13,7 +13,7 @@ macro_rules! next_definition {
         type Function = unsafe extern "C" fn($($argument: usize),*) -> usize;
 
         pub(in crate::hooks) static NEXT: crate::hooks::Next =
-            crate::hooks::Next::new($symbol, first_call as *mut (), missing as *mut ());
+            crate::hooks::Next::new($symbol, hook as *mut (), first_call as *mut (), missing as *mut ());
 
         /// The loader may allocate before our constructor has run.
         unsafe extern "C" fn first_call($($argument: usize),*) -> usize {
@@ -48,7 +48,7 @@ macro_rules! freeing_hook {
             pub unsafe extern "C" fn hook($block: usize $(, $argument: usize)*) -> usize {
                 // SAFETY: by the caller.
                 unsafe {
-                    if crate::per_image::PER_IMAGE.filter.may_hold($block) {
+                    if crate::per_image::PER_IMAGE.tables.filter.may_hold($block) {
                         return maybe_sampled($block $(, $argument)*);
                     }
                     next()($block $(, $argument)*)
@@ -93,37 +93,44 @@ macro_rules! counting_function {
 
 pub mod c;
 pub mod cxx;
+pub mod fork;
 pub mod seccomp;
 
 use core::ptr::null_mut;
 use core::sync::atomic::AtomicPtr;
 use core::sync::atomic::Ordering::Relaxed;
 
-use crate::linker;
+use crate::linker::{self, patch};
 use crate::sandbox::Permit;
+use crate::sys;
 
 /// The function that a hook forwards to.
 struct Next {
     function: AtomicPtr<()>,
     symbol: &'static str,
+    hook: AtomicPtr<()>,
     find: fn(&[u8]) -> Option<usize>,
     missing: AtomicPtr<()>,
 }
 
 impl Next {
     /// The definition after ours. It is `first_call` until it is resolved, and `missing` if there is none.
-    const fn new(symbol: &'static str, first_call: *mut (), missing: *mut ()) -> Self {
+    const fn new(symbol: &'static str, hook: *mut (), first_call: *mut (), missing: *mut ()) -> Self {
         Self {
             function: AtomicPtr::new(first_call),
             symbol,
+            hook: AtomicPtr::new(hook),
             find: linker::find_next,
             missing: AtomicPtr::new(missing),
         }
     }
 
-    /// The definition that the program itself calls. There is one, since we define the symbol too.
-    const fn first(symbol: &'static str) -> Self {
-        Self { find: linker::find, ..Self::new(symbol, null_mut(), null_mut()) }
+    /// The definition that the program itself calls: its own if that outranks `hook`.
+    const fn first(symbol: &'static str, hook: *mut ()) -> Self {
+        Self {
+            find: |name| linker::rival(name)?.address_of(name),
+            ..Self::new(symbol, hook, null_mut(), hook)
+        }
     }
 
     #[inline(always)]
@@ -160,13 +167,30 @@ impl Next {
     }
 }
 
+/// Stands in for a system call's wrapper that this libc lacks.
+extern "C" fn unsupported() -> libc::c_long {
+    -1
+}
+
+fn all() -> impl Iterator<Item = &'static Next> + Clone {
+    c::ALL.iter().chain(&cxx::ALL).chain(&fork::ALL).chain(&seccomp::ALL).copied()
+}
+
 /// Finds every next definition, while no thread can be loading or unloading a library.
 pub(crate) fn resolve(permit: &Permit) {
-    c::ALL.iter().chain(&cxx::ALL).chain(&seccomp::ALL).for_each(|next| next.resolve());
+    all().chain(c::FIRSTS).for_each(Next::resolve);
     // A C program may load a C++ plugin later, whose own `operator new` is not in our sight and must be
     // the one that runs. It calls `malloc`, so nothing is missed.
-    linker::withdraw(
-        permit,
-        cxx::ALL.iter().filter(|next| next.is_missing()).map(|next| next.symbol.as_bytes()),
-    );
+    let absent = cxx::ALL.iter().chain(&fork::ALL).filter(|next| next.is_missing());
+    patch::withdraw(permit, absent.map(|next| next.symbol.as_bytes()));
+}
+
+/// Puts the hooks of an injected shim in the way of the host's calls, or takes them out again.
+pub(crate) fn divert(permit: &Permit, to_hooks: bool) -> sys::Result<()> {
+    let diversions = all().filter(|next| !next.is_missing()).map(|next| {
+        let (real, hook) = (next.get() as usize, next.hook.load(Relaxed) as usize);
+        let (from, to) = if to_hooks { (real, hook) } else { (hook, real) };
+        patch::Diversion { name: next.symbol.as_bytes(), from, to }
+    });
+    patch::divert(permit, diversions)
 }

@@ -2,14 +2,15 @@
 //!
 //! A fork through `syscall` shows here too. It runs no fork handler, so its child is not recorded.
 
-use super::Next;
+use super::{Next, unsupported};
 use crate::arch::observing_trampoline;
 use crate::{lifecycle, sandbox};
 
 pub(super) static ALL: [&Next; 2] = [&PRCTL, &SYSCALL];
 
-static PRCTL: Next = Next::new("prctl", core::ptr::null_mut(), unsupported as *mut ());
-static SYSCALL: Next = Next::new("syscall", core::ptr::null_mut(), unsupported as *mut ());
+static PRCTL: Next = Next::new("prctl", prctl as *mut (), core::ptr::null_mut(), unsupported as *mut ());
+static SYSCALL: Next =
+    Next::new("syscall", syscall as *mut (), core::ptr::null_mut(), unsupported as *mut ());
 
 observing_trampoline!(prctl, observe_prctl);
 observing_trampoline!(syscall, observe_syscall);
@@ -38,8 +39,4 @@ fn before_prctl(option: libc::c_int, mode: usize, program: usize) {
         (libc::PR_SET_SECCOMP, libc::SECCOMP_MODE_FILTER) => sandbox::before_filter(program),
         _ => {}
     }
-}
-
-extern "C" fn unsupported() -> libc::c_long {
-    -1
 }

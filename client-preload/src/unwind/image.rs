@@ -61,6 +61,12 @@ impl<'a> Image<'a> {
         Some((first.p_vaddr..last.p_vaddr.saturating_add(last.p_memsz), first.p_offset))
     }
 
+    /// `address` is the process's own.
+    pub fn is_executable(&self, address: u64) -> bool {
+        let holds = |it: &Elf64_Phdr| address.wrapping_sub(self.bias).wrapping_sub(it.p_vaddr) < it.p_memsz;
+        self.segments(libc::PT_LOAD).any(|segment| holds(segment) && segment.p_flags & libc::PF_X != 0)
+    }
+
     pub fn build_id(&self) -> Option<&'a [u8]> {
         self.segments(libc::PT_NOTE).find_map(|segment| {
             let padded = |bytes: usize| bytes.next_multiple_of(if segment.p_align == 8 { 8 } else { 4 });

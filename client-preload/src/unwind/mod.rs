@@ -15,8 +15,8 @@ use crate::arch::{self, Rule, Step};
 use crate::sandbox::Permit;
 use modules::{Module, Role};
 
-pub(crate) fn start(permit: &Permit) {
-    modules::start(permit);
+pub(crate) fn start(permit: &Permit, program_path: Option<&[u8]>) {
+    modules::start(permit, program_path);
     stack::start();
 }
 

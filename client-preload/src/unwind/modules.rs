@@ -6,7 +6,7 @@
 //!
 //! An id belongs to a module's contents, so it holds across reloads and forks.
 
-use core::ffi::{CStr, c_int, c_void};
+use core::ffi::{CStr, c_int};
 use core::ops::Range;
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use core::sync::atomic::{AtomicU64, AtomicUsize};
@@ -67,40 +67,28 @@ pub struct Module {
     path: &'static [u8],
 }
 
-pub fn start(permit: &Permit) {
-    unsafe extern "C" fn visit(info: *mut libc::dl_phdr_info, _: usize, visited: *mut c_void) -> c_int {
-        // SAFETY: the loader describes a module that the program started with, which stays for good.
-        // `visited` is the counter below.
-        let (image, path, visited) = unsafe {
-            let info = &*info;
-            let headers = core::slice::from_raw_parts(info.dlpi_phdr, info.dlpi_phnum.into());
-            (
-                Image::new(info.dlpi_addr, headers),
-                CStr::from_ptr(info.dlpi_name),
-                &mut *visited.cast::<usize>(),
-            )
-        };
-        add_permanent(image, path, *visited == 0);
-        *visited += 1;
-        0
-    }
-
+/// `program_path` ends in a zero byte. Without one, `/proc` is asked.
+pub fn start(permit: &Permit, program_path: Option<&[u8]>) {
     let mut path = [0; MAX_PATH_BYTES];
-    let _ = sys::read_link(permit, c"/proc/self/exe", &mut path);
+    match program_path {
+        Some(given) => path.iter_mut().zip(given).for_each(|(place, &byte)| *place = byte),
+        None => _ = sys::read_link(permit, c"/proc/self/exe", &mut path),
+    }
     PROGRAM_PATH.set(path);
-    let mut visited = 0usize;
-    // SAFETY: `visit` keeps to the callback's contract. At start-up nobody else holds the loader's lock.
-    unsafe { libc::dl_iterate_phdr(Some(visit), (&raw mut visited).cast()) };
+    linker::for_each_module(|module, image, is_permanent| {
+        if is_permanent {
+            add_permanent(image, module.path(), module.is_program());
+        }
+    });
     if let Some(address) = linker::find(b"_dl_find_object") {
         // SAFETY: that is its signature.
         FIND_OBJECT.set(unsafe { core::mem::transmute::<usize, FindObject>(address) });
     }
 }
 
-fn add_permanent(image: Image<'static>, path: &'static CStr, is_program: bool) -> Option<()> {
-    let program_path = || CStr::from_bytes_until_nul(PROGRAM_PATH.get()?).ok();
-    let mut module =
-        Module::new(image, if is_program { program_path().unwrap_or(path) } else { path }.to_bytes())?;
+fn add_permanent(image: Image<'static>, path: &'static [u8], is_program: bool) -> Option<()> {
+    let program_path = || CStr::from_bytes_until_nul(PROGRAM_PATH.get()?).ok().map(CStr::to_bytes);
+    let mut module = Module::new(image, if is_program { program_path().unwrap_or(path) } else { path })?;
     if is_program {
         module.role = Role::Program;
     } else if module.contains(start as *const () as u64) {
@@ -180,9 +168,9 @@ impl Module {
     /// Makes sure that the daemon knows this module. Returns false if there was no room to tell it.
     #[inline]
     pub fn report(&self, recording: &Recording) -> bool {
-        PER_IMAGE.reported_modules.get(usize::from(self.id)).is_some_and(|reported| {
-            reported.load(Acquire)
-                || self.send(recording).inspect(|()| reported.store(true, Release)).is_some()
+        PER_IMAGE.tables.reported_modules.get(usize::from(self.id)).is_some_and(|reported| {
+            reported.load(Acquire) == recording.generation
+                || self.send(recording).inspect(|()| reported.store(recording.generation, Release)).is_some()
         })
     }
 

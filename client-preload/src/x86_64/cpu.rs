@@ -6,6 +6,8 @@ use super::Registers;
 use crate::thread::Thread;
 
 pub const PAGE_BYTES: usize = 4096;
+/// `R_X86_64_64`, `R_X86_64_GLOB_DAT` and `R_X86_64_JUMP_SLOT`.
+pub const ADDRESS_RELOCATIONS: [u32; 3] = [1, 6, 7];
 
 // Stable Rust has no initial-exec thread-locals. Any other kind goes through `__tls_get_addr`, which
 // can allocate.
@@ -77,6 +79,28 @@ pub fn registers_here() -> Registers {
         );
     }
     Registers { pc, sp, bp }
+}
+
+/// Runs `work` without setting the host's floating-point flags or springing its traps.
+#[inline(always)]
+pub fn with_own_floats<T>(work: impl FnOnce() -> T) -> T {
+    /// Every exception masked, and rounding to nearest.
+    static DEFAULT: u32 = 0x1f80;
+
+    /// Apart, so that no arithmetic moves out of it.
+    #[inline(never)]
+    fn run<T>(work: impl FnOnce() -> T) -> T {
+        core::hint::black_box(core::hint::black_box(work)())
+    }
+
+    let mut hosts = 0u32;
+    // SAFETY: compiled code expects the default mode, and the host gets back its own.
+    unsafe {
+        asm!("stmxcsr [{}]", "ldmxcsr [{}]", in(reg) &raw mut hosts, in(reg) &raw const DEFAULT, options(nostack));
+        let result = run(work);
+        asm!("ldmxcsr [{}]", in(reg) &raw const hosts, options(nostack));
+        result
+    }
 }
 
 /// Returns the kernel's own result: a small negative number is an error.
@@ -187,3 +211,17 @@ macro_rules! observing_trampoline {
     };
 }
 pub(crate) use observing_trampoline;
+
+/// Exports `$name` as an indirect function: looking it up calls `$resolver`, and gives its result.
+macro_rules! indirect_function {
+    ($name:ident, $resolver:path) => {
+        /// # Safety
+        /// Only for the loader to call.
+        #[unsafe(naked)]
+        #[cfg_attr(feature = "preload", unsafe(no_mangle))]
+        pub unsafe extern "C" fn $name() {
+            core::arch::naked_asm!(".type {this}, @gnu_indirect_function", "jmp {}", sym $resolver, this = sym $name)
+        }
+    };
+}
+pub(crate) use indirect_function;

@@ -3,6 +3,8 @@
 mod cpu;
 mod learn;
 mod rule;
+#[cfg(feature = "preload")]
+mod strings;
 
 pub use cpu::*;
 pub use learn::{Cache, learn};

@@ -22,6 +22,8 @@ pub enum Feed {
 pub enum Closing {
     /// The process image is gone, and all that it reported is booked.
     Complete,
+    /// The process lives on without the recording.
+    Detached,
     Unexplained,
 }
 
@@ -44,7 +46,7 @@ impl Feed {
 
     pub fn closing(&self) -> Option<Closing> {
         match self {
-            Self::Ring(feed) => feed.is_abandoned().then_some(Closing::Complete),
+            Self::Ring(feed) => feed.closing(),
             Self::Stream(feed) => feed.closing(),
         }
     }
@@ -64,7 +66,7 @@ fn book(books: &mut Books, record: Record) -> Result<(), Fault> {
         Record::Free(free) => books.free(free.slot),
         Record::Stack(stack) => books.add_stack(stack),
         Record::Module(module) => books.add_module(module),
-        Record::Status(_) | Record::Goodbye => Err(Fault::Corrupt),
+        Record::Status(_) | Record::Goodbye { .. } => Err(Fault::Corrupt),
     }
 }
 

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use heapd_wire::record::{Record, Status};
 use heapd_wire::ring::Reader;
 
-use super::{Memory, book};
+use super::{Closing, Memory, book};
 use crate::accounts::Charge;
 use crate::books::{Books, Fault};
 
@@ -55,8 +55,13 @@ impl RingFeed {
         Ok(())
     }
 
-    pub fn is_abandoned(&self) -> bool {
-        self.memory.is_abandoned()
+    pub fn closing(&self) -> Option<Closing> {
+        let is_abandoned = self.memory.is_abandoned();
+        self.memory
+            .shared()
+            .is_detached()
+            .then_some(Closing::Detached)
+            .or(is_abandoned.then_some(Closing::Complete))
     }
 
     pub fn status(&self) -> Status {

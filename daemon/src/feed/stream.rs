@@ -19,7 +19,8 @@ pub struct StreamFeed {
     /// The start of a record whose end has not arrived.
     pending: Vec<u8>,
     status: Status,
-    said_goodbye: bool,
+    /// How it will have closed.
+    closing: Closing,
     closed: bool,
 }
 
@@ -29,7 +30,7 @@ impl StreamFeed {
             connection,
             pending: Vec::new(),
             status: Status::default(),
-            said_goodbye: false,
+            closing: Closing::Unexplained,
             closed: false,
         }
     }
@@ -57,7 +58,7 @@ impl StreamFeed {
     }
 
     pub fn closing(&self) -> Option<Closing> {
-        self.closed.then_some(if self.said_goodbye { Closing::Complete } else { Closing::Unexplained })
+        self.closed.then_some(self.closing)
     }
 
     pub fn status(&self) -> Status {
@@ -73,7 +74,8 @@ impl StreamFeed {
         {
             match Record::decode(words)? {
                 Record::Status(status) => self.status = self.status.latest(status),
-                Record::Goodbye => self.said_goodbye = true,
+                Record::Goodbye { detached: true } => self.closing = Closing::Detached,
+                Record::Goodbye { .. } => self.closing = Closing::Complete,
                 record => book(books, record)?,
             }
         }

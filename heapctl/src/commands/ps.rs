@@ -29,7 +29,7 @@ impl Ps {
         let (mut hidden, mut is_any_flawed) = (0, false);
         for entry in entries {
             let health = entry.health.unwrap_or_default();
-            if !self.all && matches!(health.state(), State::Ended | State::Replaced) {
+            if !self.all && matches!(health.state(), State::Ended | State::Replaced | State::Detached) {
                 hidden += 1;
                 continue;
             }
@@ -69,6 +69,7 @@ fn state(health: &Health) -> &'static str {
         State::Ended => "ended",
         State::Replaced => "replaced",
         State::Disconnected => "disconnected",
+        State::Detached => "detached",
         State::Corrupt => "corrupt",
         State::OverLimit => "over-limit",
     }

@@ -1,0 +1,110 @@
+//! Carries out an injector's [`Order`], on a thread of the host's that it stopped at a safe place.
+
+use core::ffi::{c_char, c_void};
+use core::mem::ManuallyDrop;
+use core::ptr::null_mut;
+use core::sync::atomic::Ordering::Relaxed;
+use core::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64};
+
+use heapd_wire::order::{Order, Reply};
+use heapd_wire::shared::Layout;
+
+use crate::connect::{Origin, Terms};
+use crate::kept::Kept;
+use crate::sandbox::{self, Permit};
+use crate::settings::{SETTINGS, Settings};
+use crate::sys::Fd;
+use crate::{hooks, lifecycle, linker, memory, socket};
+
+type Dlsym = unsafe extern "C" fn(*mut c_void, *const c_char) -> usize;
+
+/// Forks inherit these, and say their hellos with them.
+static LINE: Kept = Kept::none();
+static INTERVAL_BYTES: AtomicU64 = AtomicU64::new(0);
+
+static PENDING: AtomicPtr<Order> = AtomicPtr::new(null_mut());
+static IS_BEGINNING: AtomicBool = AtomicBool::new(false);
+
+/// The work needs the loader's lock, so that no library is half loaded or goes away under it. `dlsym`
+/// holds that lock while it asks an indirect function for its address.
+///
+/// # Safety
+/// `order` must be valid, `library` the shim's handle or null, and the thread free to call into the loader.
+#[cfg_attr(feature = "preload", unsafe(no_mangle))]
+pub unsafe extern "C" fn heapshim_obey(order: *mut Order, library: *mut c_void, dlsym: Dlsym) -> usize {
+    // SAFETY: by the caller. The version comes first in every version's order.
+    unsafe {
+        if (*order).version != heapd_wire::VERSION {
+            return Reply::OtherVersion as usize;
+        }
+        PENDING.store(order, Relaxed);
+        // Not a tail call: for a null handle, `dlsym` searches from where it is called.
+        core::hint::black_box(dlsym(library, c"heapshim_locked".as_ptr()))
+    }
+}
+
+crate::arch::indirect_function!(heapshim_locked, obey_pending);
+
+extern "C" fn obey_pending() -> usize {
+    // SAFETY: `heapshim_obey` stored it, and the swap gives it to one caller alone.
+    let order = unsafe { PENDING.swap(null_mut(), Relaxed).as_mut() };
+    order.map_or(0, |order| obey(order).err().unwrap_or(Reply::Done) as usize)
+}
+
+fn obey(order: &mut Order) -> Result<(), Reply> {
+    let permit = sandbox::trust(order.trusted_filters);
+    SETTINGS.set_with(|| Settings::injected(&order.cmdline));
+    if !lifecycle::prepare(&permit, Some(&order.program)) {
+        return Err(Reply::OldKernel);
+    }
+    end_recording(&permit);
+    let mut result = Ok(());
+    if order.interval_bytes > 0 {
+        IS_BEGINNING.store(true, Relaxed);
+        result = attach(&permit, order);
+        IS_BEGINNING.store(false, Relaxed);
+    }
+    if order.interval_bytes == 0 || result.is_err() {
+        end_recording(&permit);
+        result = result.and(divert(&permit, false));
+    }
+    result
+}
+
+/// Every hook is in place before the first sample, so no sampled block is freed unseen.
+fn attach(permit: &Permit, order: &mut Order) -> Result<(), Reply> {
+    let [near, far] = Fd::line(permit).map_err(|_| Reply::NoResources)?;
+    LINE.keep(permit, &near).map_err(|_| Reply::NoResources)?;
+    drop(near);
+    INTERVAL_BYTES.store(order.interval_bytes, Relaxed);
+    divert(permit, true)?;
+    lifecycle::begin(permit, Origin { forked: false, from_start: false }).ok_or(Reply::NoResources)?;
+    order.line = far.into_number().into();
+    Ok(())
+}
+
+fn end_recording(permit: &Permit) {
+    socket::say_detached(permit);
+    memory::retire(permit);
+    drop(LINE.take(permit));
+}
+
+fn divert(permit: &Permit, to_hooks: bool) -> Result<(), Reply> {
+    if linker::is_injected() {
+        hooks::divert(permit, to_hooks).map_err(|_| Reply::Unpatchable)
+    } else {
+        Ok(())
+    }
+}
+
+/// The way to the daemon while the process is attached.
+pub(crate) fn line(permit: &Permit) -> Option<(ManuallyDrop<Fd<'_>>, Terms)> {
+    let interval_bytes = INTERVAL_BYTES.load(Relaxed);
+    let layout = Layout::for_interval(interval_bytes);
+    Some((LINE.get(permit)?, Terms { interval_bytes, layout, token: 0, wait: false, bad_setting: false }))
+}
+
+/// Whether a recording is about to begin.
+pub(crate) fn is_beginning() -> bool {
+    IS_BEGINNING.load(Relaxed)
+}

@@ -1,0 +1,26 @@
+//! The functions that compiled code calls by itself. The program's own may not be ready, or may allocate.
+
+core::arch::global_asm!(
+    ".pushsection .text.heapshim_strings,\"ax\",@progbits",
+    ".irp name, memcpy, memmove, memset, memcmp, bcmp, strlen",
+    ".globl \\name; .hidden \\name; .type \\name, @function",
+    ".endr",
+    "memcpy:",
+    "memmove:",
+    "mov rax, rdi; mov rcx, rdx",
+    "mov r8, rdi; sub r8, rsi; cmp r8, rdx; jb 2f",
+    "rep movsb; ret",
+    "2: mov cl, [rsi + rdx - 1]; mov [rdi + rdx - 1], cl; dec rdx; jnz 2b; ret",
+    "memset:",
+    "mov r8, rdi; mov eax, esi; mov rcx, rdx; rep stosb; mov rax, r8; ret",
+    "memcmp:",
+    "bcmp:",
+    "xor eax, eax; xor ecx, ecx",
+    "3: cmp rcx, rdx; je 4f",
+    "movzx eax, byte ptr [rdi + rcx]; movzx r8d, byte ptr [rsi + rcx]; inc rcx; sub eax, r8d; jz 3b",
+    "4: ret",
+    "strlen:",
+    "or rax, -1",
+    "5: inc rax; cmp byte ptr [rdi + rax], 0; jne 5b; ret",
+    ".popsection",
+);
