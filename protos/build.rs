@@ -2,6 +2,7 @@
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!("cargo::rerun-if-changed=proto");
-    let schemas = ["control.proto", "perfetto.proto", "pprof.proto", "symbols.proto"];
+    let schemas =
+        ["attach.proto", "control.proto", "journal.proto", "perfetto.proto", "pprof.proto", "symbols.proto"];
     Ok(prost_build::compile_fds(protox::compile(schemas, ["proto"])?)?)
 }

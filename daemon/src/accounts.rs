@@ -13,17 +13,22 @@ use crate::config::Limits;
 pub enum Resource {
     Connections,
     Processes,
+    Lines,
     MemoryBytes,
 }
 
 pub struct Accounts {
-    limits: Limits,
+    limits: Mutex<Limits>,
     used: Mutex<HashMap<(u32, Resource), Weak<AtomicU64>>>,
 }
 
 impl Accounts {
     pub fn new(limits: Limits) -> Self {
-        Self { limits, used: Mutex::default() }
+        Self { limits: Mutex::new(limits), used: Mutex::default() }
+    }
+
+    pub fn set_limits(&self, limits: Limits) {
+        *self.limits.lock() = limits;
     }
 
     /// A charge of nothing, which can grow.
@@ -35,10 +40,11 @@ impl Accounts {
             accounts.insert((uid, resource), Arc::downgrade(&used));
             used
         });
+        let limits = *self.limits.lock();
         let limit = match resource {
-            Resource::Connections => self.limits.connections_per_user,
-            Resource::Processes => self.limits.processes_per_user,
-            Resource::MemoryBytes => self.limits.memory_per_user,
+            Resource::Connections => limits.connections_per_user,
+            Resource::Processes | Resource::Lines => limits.processes_per_user,
+            Resource::MemoryBytes => limits.memory_per_user,
         };
         Charge { used, limit, amount: 0 }
     }
@@ -60,6 +66,10 @@ impl Charge {
     /// An allowance that is shared with nothing else.
     pub fn alone(limit: u64) -> Self {
         Self { used: Arc::default(), limit, amount: 0 }
+    }
+
+    pub fn amount(&self) -> u64 {
+        self.amount
     }
 
     /// Returns false, and adds nothing, if that would pass the limit.

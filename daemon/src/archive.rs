@@ -14,6 +14,8 @@ pub struct Kept {
     pub id: u64,
     pub entry: Entry,
     pub trace: Vec<u8>,
+    /// It is in the state directory too.
+    pub is_saved: bool,
 }
 
 /// A process that asked to be recorded and was turned away.
@@ -34,32 +36,28 @@ struct Shelf {
     refusals: VecDeque<Refusal>,
 }
 
+#[derive(Default)]
 pub struct Archive {
-    limits: Limits,
     shelves: HashMap<u32, Shelf>,
 }
 
 impl Archive {
-    pub fn new(limits: Limits) -> Self {
-        Self { limits, shelves: HashMap::default() }
-    }
-
     /// The newest stays even if it is larger than the limit by itself.
-    pub fn keep(&mut self, kept: Kept) {
+    pub fn keep(&mut self, kept: Kept, limits: Limits) {
         let shelf = self.shelves.entry(kept.entry.uid).or_default();
         shelf.bytes += kept.trace.len() as u64;
         shelf.kept.push_back(Arc::new(kept));
-        while shelf.kept.len() > self.limits.ended_processes_per_user
-            || shelf.kept.len() > 1 && shelf.bytes > self.limits.ended_memory_per_user
+        while shelf.kept.len() > limits.ended_processes_per_user
+            || shelf.kept.len() > 1 && shelf.bytes > limits.ended_memory_per_user
         {
             shelf.bytes -= shelf.kept.pop_front().map_or(0, |oldest| oldest.trace.len() as u64);
         }
     }
 
-    pub fn note(&mut self, refusal: Refusal) {
+    pub fn note(&mut self, refusal: Refusal, limits: Limits) {
         let refusals = &mut self.shelves.entry(refusal.uid).or_default().refusals;
         refusals.push_back(refusal);
-        if refusals.len() > self.limits.ended_processes_per_user {
+        if refusals.len() > limits.ended_processes_per_user {
             refusals.pop_front();
         }
     }

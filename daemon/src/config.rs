@@ -1,17 +1,27 @@
 //! The configuration file. `docs/reference.md` describes each key.
 
+use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
+use heapd_wire::sampling::{DEFAULT_INTERVAL_BYTES, MAX_INTERVAL_BYTES};
 use serde::{Deserialize, Deserializer, de};
 
-#[derive(Clone, Debug, Default, Deserialize, PartialEq, Eq)]
+use crate::attach::Pattern;
+
+#[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Config {
     pub limits: Limits,
     pub symbols: Symbols,
+    #[serde(deserialize_with = "rules")]
+    pub rules: Vec<Rule>,
+    pub triggers: Triggers,
+    pub state: Retention,
+    pub http: Http,
 }
 
-#[derive(Clone, Copy, Debug, Deserialize, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Limits {
     pub stacks_per_process: u32,
@@ -38,11 +48,79 @@ impl Default for Limits {
     }
 }
 
-#[derive(Clone, Debug, Default, Deserialize, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Symbols {
     /// Searched for debug files before `/usr/lib/debug`.
     pub debug_dirs: Vec<PathBuf>,
+}
+
+/// A process must match all that is given.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Rule {
+    pub executable: Option<Pattern>,
+    pub unit: Option<Pattern>,
+    pub cgroup: Option<Pattern>,
+    #[serde(default = "default_interval", deserialize_with = "interval")]
+    pub interval: u64,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Triggers {
+    #[serde(deserialize_with = "time")]
+    pub every: Option<Duration>,
+    #[serde(deserialize_with = "percent::<_, 1_000_000>")]
+    pub growth_percent: Option<u32>,
+    /// A smaller live heap never counts as grown.
+    #[serde(deserialize_with = "size")]
+    pub growth_from: u64,
+    #[serde(deserialize_with = "size")]
+    pub rss: Option<u64>,
+    #[serde(deserialize_with = "percent::<_, 100>")]
+    pub cgroup_percent: Option<u32>,
+    pub at_exit: bool,
+    #[serde(deserialize_with = "time")]
+    pub min_gap: Duration,
+    pub saves_per_minute: u32,
+}
+
+impl Default for Triggers {
+    fn default() -> Self {
+        Self {
+            every: None,
+            growth_percent: None,
+            growth_from: 16 << 20,
+            rss: None,
+            cgroup_percent: None,
+            at_exit: true,
+            min_gap: Duration::from_secs(60),
+            saves_per_minute: 60,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Retention {
+    #[serde(deserialize_with = "size")]
+    pub max_size: u64,
+    #[serde(deserialize_with = "time")]
+    pub max_age: Duration,
+}
+
+impl Default for Retention {
+    fn default() -> Self {
+        Self { max_size: 1 << 30, max_age: Duration::from_secs(14 * 24 * 3600) }
+    }
+}
+
+#[derive(Clone, Debug, Default, Deserialize, PartialEq, Eq)]
+#[serde(default, deny_unknown_fields)]
+pub struct Http {
+    pub listen: Option<String>,
+    pub token_file: Option<PathBuf>,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -60,23 +138,79 @@ impl Config {
         toml::from_str(&text).map_err(|error| {
             let before = text.bytes().take(error.span().map_or(0, |span| span.start));
             let line = 1 + before.filter(|&byte| byte == b'\n').count();
-            ConfigError::Mistake { path: path.into(), line, mistake: error.message().into() }
+            let fix = if error.message().contains("; ") { "" } else { "; correct that line" };
+            ConfigError::Mistake { path: path.into(), line, mistake: format!("{}{fix}", error.message()) }
         })
+    }
+
+    /// Whether anything but the default `at_exit` needs a state directory.
+    pub fn has_triggers(&self) -> bool {
+        let Triggers { every, growth_percent, rss, cgroup_percent, .. } = self.triggers;
+        every.is_some() || growth_percent.is_some() || rss.is_some() || cgroup_percent.is_some()
     }
 }
 
-fn size<'de, D: Deserializer<'de>>(deserializer: D) -> Result<u64, D::Error> {
+fn rules<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<Rule>, D::Error> {
+    /// Checked while it is read, so that a mistake has the line of its own rule.
     #[derive(Deserialize)]
-    #[serde(untagged, expecting = "expected a size, such as \"512MiB\"")]
+    #[serde(try_from = "Rule")]
+    struct Checked(Rule);
+
+    impl TryFrom<Rule> for Checked {
+        type Error = &'static str;
+
+        fn try_from(rule: Rule) -> Result<Self, Self::Error> {
+            let is_bound = rule.executable.is_some() || rule.unit.is_some() || rule.cgroup.is_some();
+            is_bound
+                .then_some(Self(rule))
+                .ok_or("this rule would match every process; give it an executable, a unit or a cgroup")
+        }
+    }
+
+    Ok(Vec::deserialize(deserializer)?.into_iter().map(|Checked(rule)| rule).collect())
+}
+
+fn default_interval() -> u64 {
+    DEFAULT_INTERVAL_BYTES
+}
+
+fn interval<'de, D: Deserializer<'de>>(deserializer: D) -> Result<u64, D::Error> {
+    within(size(deserializer)?, 1..=MAX_INTERVAL_BYTES)
+}
+
+fn percent<'de, D: Deserializer<'de>, const MAX: u64>(deserializer: D) -> Result<Option<u32>, D::Error> {
+    Ok(Some(within(u64::deserialize(deserializer)?, 1..=MAX)? as u32))
+}
+
+fn within<E: de::Error>(number: u64, range: RangeInclusive<u64>) -> Result<u64, E> {
+    let mistake = || {
+        E::custom(format!(
+            "{number} is out of range; write a number from {} to {}",
+            range.start(),
+            range.end()
+        ))
+    };
+    range.contains(&number).then_some(number).ok_or_else(mistake)
+}
+
+fn size<'de, D: Deserializer<'de>, T: From<u64>>(deserializer: D) -> Result<T, D::Error> {
+    #[derive(Deserialize)]
+    #[serde(untagged, expecting = "this is not a size; write one such as \"512MiB\"")]
     enum Size {
         Bytes(u64),
         Text(String),
     }
 
     match Size::deserialize(deserializer)? {
-        Size::Bytes(bytes) => Ok(bytes),
-        Size::Text(text) => heapd_wire::size::parse(text.as_bytes()).ok_or_else(|| {
+        Size::Bytes(bytes) => Ok(bytes.into()),
+        Size::Text(text) => heapd_wire::size::parse(text.as_bytes()).map(T::from).ok_or_else(|| {
             de::Error::custom(format!("{text:?} is not a size; write one such as \"512MiB\""))
         }),
     }
+}
+
+fn time<'de, D: Deserializer<'de>, T: From<Duration>>(deserializer: D) -> Result<T, D::Error> {
+    let time = String::deserialize(deserializer).ok().and_then(|text| humantime::parse_duration(&text).ok());
+    time.map(T::from)
+        .ok_or_else(|| de::Error::custom("this is not a time; write one with its unit, such as \"10m\""))
 }

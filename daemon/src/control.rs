@@ -1,21 +1,20 @@
-//! Answers `heapctl`. To a user, other users' processes do not exist.
+//! Answers `heapctl`.
 
 use std::io::{self, Write};
 use std::sync::Arc;
 use std::time::Duration;
 
-use heapd_profile::perfetto;
 use heapd_protos::control::request::Command;
 use heapd_protos::control::response::Result as Answer;
-use heapd_protos::control::{Listing, Request, Response};
+use heapd_protos::control::{Done, Listing, Request, Response, Saved, SavedListing};
 use prost::Message;
 use tokio::io::Interest;
 use tokio::time::timeout;
 
 use crate::accounts::{Charge, Resource};
+use crate::catalog::{self, Found};
 use crate::door::Door;
-use crate::peer::{Connection, Peer};
-use crate::registry::{Found, Registry};
+use crate::peer::{Connection, Foreign, Peer};
 use crate::service::Audience;
 
 const MAX_REQUEST_BYTES: usize = 4096;
@@ -27,14 +26,14 @@ pub async fn serve(door: Arc<Door>, connection: Arc<Connection>, _seat: Charge) 
     if !matches!(registry.audience, Audience::Machine) {
         return Ok(());
     }
-    let request = timeout(REQUEST_TIMEOUT, receive(&connection)).await??;
-    tokio::task::spawn_blocking(move || door.review()).await?;
-    let answer = match request.command {
-        Some(Command::List(_)) => list(&registry, viewer).await?,
-        Some(Command::Dump(request)) => dump(&registry, viewer, request.pid).await?,
-        None => {
-            Answer::Error("this heapd does not know that request; restart it to run the new version".into())
+    let (request, sent) = timeout(REQUEST_TIMEOUT, receive(&connection)).await??;
+    let asker = viewer.clone();
+    let answer = match tokio::task::spawn_blocking(move || obey(&door, &asker, request, sent)).await? {
+        Ok(Reply::Ready(answer)) => answer,
+        Ok(Reply::Trace(found)) => {
+            found.trace(registry.clone()).await.map_or_else(Answer::Error, Answer::Trace)
         }
+        Err(reason) => Answer::Error(reason),
     };
     let mut response = encode(answer);
     // A client that does not read keeps its answer in our memory. A small one is always allowed.
@@ -52,46 +51,60 @@ pub fn refuse_busy(connection: &Connection) {
     let _ = connection.socket().write(&encode(Answer::Error(reason.into())));
 }
 
-async fn list(registry: &Registry, viewer: &Peer) -> io::Result<Answer> {
-    let entries = registry.visible_to(viewer).into_iter().filter_map(|found| match found {
-        Found::Recording(recording) => Some(recording.entry()),
-        Found::Kept(kept) => Some(kept.entry.clone()),
-        Found::Refusal(_) => None,
-    });
-    Ok(Answer::Listing(Listing { entries: tokio::task::spawn_blocking(|| entries.collect()).await? }))
+enum Reply {
+    Ready(Answer),
+    Trace(Found),
 }
 
-async fn dump(registry: &Registry, viewer: &Peer, pid: u32) -> io::Result<Answer> {
-    Ok(match registry.visible_to(viewer).into_iter().rfind(|found| found.pid() == pid) {
-        Some(Found::Recording(recording)) => {
-            let (sender, trace) = tokio::sync::oneshot::channel();
-            recording.worker.clone().run(move |helpers| {
-                let _ = sender.send(perfetto::to_bytes([&recording.snapshot(helpers)]));
-            });
-            Answer::Trace(trace.await.map_err(io::Error::other)?)
+fn obey(door: &Arc<Door>, viewer: &Peer, request: Request, sent: Foreign) -> Result<Reply, String> {
+    let registry = &door.registry;
+    door.review();
+    let command =
+        request.command.ok_or("this heapd does not know that request; restart it to run the new version");
+    Ok(Reply::Ready(match command? {
+        Command::List(_) => Answer::Listing(Listing {
+            entries: catalog::all(registry, viewer).iter().filter_map(Found::entry).collect(),
+        }),
+        Command::ListSaved(_) => Answer::Saved(SavedListing {
+            saved: catalog::saved(registry, viewer).iter().map(|it| Saved::clone(it)).collect(),
+        }),
+        Command::Dump(dump) => return catalog::newest(registry, viewer, dump.pid).map(Reply::Trace),
+        Command::Fetch(fetch) => {
+            let saved = catalog::saved(registry, viewer).into_iter().find(|saved| saved.name == fetch.name);
+            return Ok(Reply::Trace(Found::Saved(
+                saved.ok_or("you have no saved profile of that name; `heapctl saved` lists them")?,
+            )));
         }
-        Some(Found::Kept(kept)) => Answer::Trace(kept.trace.clone()),
-        Some(Found::Refusal(refusal)) => {
-            Answer::Error(format!("process {pid} was not recorded: {}", refusal.reason))
+        Command::Adopt(adopt) => {
+            door.lines.adopt(sent, viewer)?;
+            door.review();
+            if let Ok(Found::Refusal(refusal)) = catalog::newest(registry, viewer, adopt.pid) {
+                return Err(refusal.reason);
+            }
+            Answer::Done(Done {})
         }
-        None => Answer::Error(format!(
-            "heapd has no profile of a process {pid} of yours; `heapctl ps` lists those it has, and a program \
-             joins when started with LD_PRELOAD=$(heapctl shim), unless it is static, setuid or under a \
-             seccomp filter"
-        )),
-    })
+        Command::Stop(stop) => {
+            if let Found::Recording(recording) = catalog::newest(registry, viewer, stop.pid)? {
+                recording.stop();
+            }
+            Answer::Done(Done {})
+        }
+    }))
 }
 
 fn encode(answer: Answer) -> Vec<u8> {
     Response { result: Some(answer) }.encode_length_delimited_to_vec()
 }
 
-async fn receive(connection: &Connection) -> io::Result<Request> {
+async fn receive(connection: &Connection) -> io::Result<(Request, Foreign)> {
     let watch = connection.watch(Interest::READABLE)?;
-    let (mut request, mut length) = (vec![0; MAX_REQUEST_BYTES], 0);
-    while length < MAX_REQUEST_BYTES {
-        match watch.async_io(Interest::READABLE, |_| connection.receive(&mut request[length..])).await?.0 {
-            0 => return Ok(Request::decode(&request[..length])?),
+    let (mut request, mut length, mut sent) = (vec![0; MAX_REQUEST_BYTES], 0, Foreign::default());
+    while length < MAX_REQUEST_BYTES && sent.0.len() <= 1 {
+        let mut part =
+            watch.async_io(Interest::READABLE, |_| connection.receive(&mut request[length..])).await?;
+        sent.0.append(&mut part.descriptors.0);
+        match part.bytes {
+            0 => return Ok((Request::decode(&request[..length])?, sent)),
             bytes => length += bytes,
         }
     }

@@ -15,18 +15,19 @@ use tokio::runtime::Handle;
 
 use crate::accounts::{Charge, Resource};
 use crate::control;
-use crate::peer::{self, Connection, Foreign};
+use crate::feed::TURN_WORDS;
+use crate::lines::Lines;
+use crate::peer::{self, Connection, Foreign, Received};
 use crate::recording::Recording;
 use crate::registry::Registry;
 
 const GREETING_TIMEOUT: Duration = Duration::from_secs(10);
 /// The kernel's usual limit on waiting connections, so one round takes in all that were there before it.
 const ACCEPTS_PER_ROUND: usize = 4096;
-/// How much of one socket is booked before the others get a turn.
-const TURN_WORDS: u64 = 1 << 13;
 
 pub struct Door {
     pub registry: Arc<Registry>,
+    pub lines: Arc<Lines>,
     listener: UnixListener,
     runtime: Handle,
     /// Those whose greeting is not complete, by descriptor. It is locked all through a round of admissions.
@@ -44,7 +45,8 @@ struct Visitor {
 impl Door {
     pub fn new(listener: UnixListener, registry: Arc<Registry>, runtime: Handle) -> io::Result<Arc<Self>> {
         listener.set_nonblocking(true)?;
-        Ok(Arc::new(Self { registry, listener, runtime, waiting: Mutex::default() }))
+        let lines = Lines::new(registry.clone(), runtime.clone());
+        Ok(Arc::new(Self { registry, lines, listener, runtime, waiting: Mutex::default() }))
     }
 
     pub async fn serve(self: Arc<Self>) -> io::Result<()> {
@@ -67,6 +69,7 @@ impl Door {
         self.admit_pending();
         let recordings = self.registry.recordings();
         recordings.iter().for_each(Recording::check_host);
+        recordings.iter().for_each(|recording| recording.enter_keeper());
         let over: Vec<_> = recordings.iter().filter(|recording| recording.is_over()).collect();
         if !over.is_empty() {
             // Whatever these became by exec has said hello by now, or is still alive and was seen to be.
@@ -75,7 +78,15 @@ impl Door {
         }
     }
 
+    /// Books the records of a host on the socket transport as they come.
+    pub fn follow(&self, recording: Arc<Recording>) {
+        if let Some(connection) = recording.stream() {
+            self.runtime.spawn(follow_stream(recording, connection));
+        }
+    }
+
     fn admit_pending(self: &Arc<Self>) {
+        self.lines.hear_all();
         self.waiting.lock().retain(|_, visitor| self.hear(visitor));
         let _ = self.accept(ACCEPTS_PER_ROUND);
     }
@@ -83,6 +94,9 @@ impl Door {
     fn accept(self: &Arc<Self>, count: usize) -> io::Result<()> {
         for _ in 0..count {
             let mut waiting = self.waiting.lock();
+            if self.registry.is_closed() {
+                return Err(ErrorKind::WouldBlock.into());
+            }
             let Ok(connection) = Connection::new(self.listener.accept()?.0).map(Arc::new) else { continue };
             let seat = self.registry.accounts.take(connection.peer.rights.uid, Resource::Connections, 1);
             let mut visitor = Visitor {
@@ -130,7 +144,9 @@ impl Door {
             let wanted = if greeting.len() < CONTROL_MAGIC.len() { CONTROL_MAGIC.len() } else { HELLO_BYTES };
             let mut buffer = [0; HELLO_BYTES];
             match connection.receive(&mut buffer[greeting.len()..wanted]) {
-                Ok((bytes @ 1.., mut more)) if sent.0.len() + more.0.len() <= 1 => {
+                Ok(Received { bytes: bytes @ 1.., descriptors: mut more, .. })
+                    if sent.0.len() + more.0.len() <= 1 =>
+                {
                     greeting.extend(&buffer[greeting.len()..][..bytes]);
                     sent.0.append(&mut more.0);
                 }
@@ -149,14 +165,13 @@ impl Door {
             let words: Vec<u64> =
                 greeting.as_chunks().0.iter().map(|bytes| u64::from_ne_bytes(*bytes)).collect();
             match Hello::decode(&words) {
-                Ok(hello) => self.admit(connection, hello, sent),
+                Ok(hello) => {
+                    let recording =
+                        self.registry.admit(connection.peer.clone(), Some(connection), hello, sent);
+                    recording.into_iter().for_each(|recording| self.follow(recording));
+                }
                 Err(HelloError::OtherVersion(version)) => {
-                    let reason = format!(
-                        "its shim speaks version {version} and this heapd {}; start it with the library that \
-                         `heapctl shim` names",
-                        heapd_wire::VERSION
-                    );
-                    self.registry.refuse(&connection.peer, sent, reason);
+                    self.registry.refuse_version(&connection.peer, sent, version)
                 }
                 Err(_)
                     if words.len() < hello::WORDS
@@ -167,16 +182,6 @@ impl Door {
                 Err(HelloError::Corrupt) => {}
             }
             return false;
-        }
-    }
-
-    fn admit(&self, connection: &Arc<Connection>, hello: Hello, sent: &mut Foreign) {
-        let Some(recording) = self.registry.admit(connection, hello, sent) else { return };
-        if recording.hello.layout.ring_words() == 0 {
-            self.runtime.spawn(follow_stream(recording, connection.clone()));
-        } else {
-            // The program's file should be opened while it is still there.
-            recording.drain(TURN_WORDS);
         }
     }
 }

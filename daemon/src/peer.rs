@@ -1,17 +1,19 @@
 //! The other end of a connection, as the kernel describes it.
 
-use std::io::{self, IoSliceMut};
+use std::io::{self, IoSlice, IoSliceMut};
 use std::net::Shutdown;
-use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 use std::os::unix::net::UnixStream;
 
 use heapd_protos::symbols::Rights;
-use nix::sys::socket::{self, ControlMessageOwned, MsgFlags, sockopt};
+use nix::sys::socket::{self, ControlMessage, ControlMessageOwned, MsgFlags, sockopt};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
 /// The most descriptors that one message can carry.
 const SCM_MAX_FD: usize = 253;
+/// In the flags of `/proc/PID/stat`.
+pub const PF_EXITING: u32 = 4;
 
 #[derive(Clone, Debug)]
 pub struct Peer {
@@ -22,6 +24,11 @@ pub struct Peer {
 }
 
 impl Peer {
+    /// One who may see everything.
+    pub fn root() -> Self {
+        Self { pid: 0, rights: Rights::default() }
+    }
+
     pub fn may_see(&self, owner_uid: u32) -> bool {
         self.rights.uid == 0 || self.rights.uid == owner_uid
     }
@@ -51,21 +58,51 @@ impl Connection {
         watch(self.socket(), interest)
     }
 
-    /// Returns the number of bytes, 0 at the end, and the descriptors that came with them.
-    pub fn receive(&self, buffer: &mut [u8]) -> io::Result<(usize, Foreign)> {
-        let mut control = nix::cmsg_space!([RawFd; SCM_MAX_FD]);
-        let mut buffers = [IoSliceMut::new(buffer)];
-        let flags = MsgFlags::MSG_CMSG_CLOEXEC;
-        let message = socket::recvmsg::<()>(self.as_raw_fd(), &mut buffers, Some(&mut control), flags)?;
-        let mut foreign = Foreign::default();
-        for part in message.cmsgs()? {
-            if let ControlMessageOwned::ScmRights(numbers) = part {
-                // SAFETY: the kernel has just made these descriptors, for us alone.
-                foreign.0.extend(numbers.into_iter().map(|number| unsafe { OwnedFd::from_raw_fd(number) }));
-            }
-        }
-        Ok((message.bytes, foreign))
+    pub fn receive(&self, buffer: &mut [u8]) -> io::Result<Received> {
+        receive(self.socket(), buffer)
     }
+}
+
+pub struct Received {
+    /// 0 at the end.
+    pub bytes: usize,
+    pub descriptors: Foreign,
+    /// Only a line tells.
+    pub sender_pid: Option<u32>,
+}
+
+pub fn receive(socket: &UnixStream, buffer: &mut [u8]) -> io::Result<Received> {
+    let mut control = nix::cmsg_space!([RawFd; SCM_MAX_FD], libc::ucred);
+    let mut buffers = [IoSliceMut::new(buffer)];
+    let flags = MsgFlags::MSG_CMSG_CLOEXEC | MsgFlags::MSG_DONTWAIT;
+    let message = socket::recvmsg::<()>(socket.as_raw_fd(), &mut buffers, Some(&mut control), flags)?;
+    let mut received = Received { bytes: message.bytes, descriptors: Foreign::default(), sender_pid: None };
+    for part in message.cmsgs()? {
+        match part {
+            ControlMessageOwned::ScmRights(numbers) => {
+                // SAFETY: the kernel has just made these descriptors, for us alone.
+                let owned = numbers.into_iter().map(|number| unsafe { OwnedFd::from_raw_fd(number) });
+                received.descriptors.0.extend(owned);
+            }
+            ControlMessageOwned::ScmCredentials(sender) => received.sender_pid = Some(sender.pid() as u32),
+            _ => {}
+        }
+    }
+    Ok(received)
+}
+
+/// For a message that is small enough to go in one piece.
+pub fn send(socket: &UnixStream, bytes: &[u8], descriptor: Option<BorrowedFd>) -> io::Result<()> {
+    let number = descriptor.map(|descriptor| [descriptor.as_raw_fd()]);
+    let rights = number.as_ref().map(|number| ControlMessage::ScmRights(number));
+    socket::sendmsg::<()>(
+        socket.as_raw_fd(),
+        &[IoSlice::new(bytes)],
+        rights.as_slice(),
+        MsgFlags::MSG_NOSIGNAL,
+        None,
+    )?;
+    Ok(())
 }
 
 impl AsRawFd for Connection {
@@ -79,7 +116,7 @@ impl Drop for Connection {
     fn drop(&mut self) {
         let Some(stream) = self.socket.take() else { return };
         let _ = stream.shutdown(Shutdown::Both);
-        if socket::recv(stream.as_raw_fd(), &mut [0], MsgFlags::MSG_PEEK) != Ok(0) {
+        if socket::recv(stream.as_raw_fd(), &mut [0], MsgFlags::MSG_PEEK | MsgFlags::MSG_DONTWAIT) != Ok(0) {
             drop(Foreign(vec![stream.into()]));
         }
     }

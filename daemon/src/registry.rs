@@ -1,114 +1,152 @@
 //! Every recording, from its admission to the archive.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::io;
+use std::os::fd::OwnedFd;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::time::Duration;
 
-use heapd_profile::perfetto;
+use heapd_profile::{health, perfetto};
+use heapd_protos::control::Entry;
 use heapd_wire::hello::Hello;
 use heapd_wire::slots;
 use parking_lot::Mutex;
 
 use crate::accounts::{Accounts, Resource};
 use crate::archive::{Archive, Kept, Refusal};
-use crate::books::Books;
-use crate::config::{Config, Limits};
+use crate::books::{Books, Journal};
+use crate::catalog::Found;
+use crate::config::Config;
 use crate::feed::{self, Feed, Memory, RingFeed, StreamFeed};
 use crate::peer::{Connection, Foreign, Peer};
-use crate::recording::{Parts, Recording};
+use crate::recording::{Origin, Recording};
 use crate::service::Audience;
+use crate::store::Store;
 use crate::symbols::{Helpers, Workers};
+use crate::{clock, keeper};
+
+/// The last profile of a process that ran for this long is saved whatever its user's rate of saves.
+const LONG_LIFE: Duration = Duration::from_secs(60);
 
 pub struct Registry {
     pub accounts: Accounts,
     pub audience: Audience,
-    limits: Limits,
+    pub store: Option<Store>,
+    /// Whether systemd keeps recordings across a restart.
+    pub is_durable: bool,
+    config: Mutex<Arc<Config>>,
     workers: Arc<Workers>,
+    /// Counts from the microsecond of the start, so that later ones are higher across restarts too.
+    last_id: AtomicU64,
+    is_closed: AtomicBool,
     entries: Mutex<Entries>,
 }
 
+#[derive(Default)]
 struct Entries {
-    last_id: u64,
     /// By id. One that has ended stays until its last profile is made.
     recordings: BTreeMap<u64, Arc<Recording>>,
     concluding: BTreeSet<u64>,
     archive: Archive,
 }
 
-/// Something that is known of a process.
-pub enum Found {
-    Recording(Arc<Recording>),
-    Kept(Arc<Kept>),
-    Refusal(Refusal),
-}
-
-impl Found {
-    /// Later ones have higher ids.
-    fn id(&self) -> u64 {
-        match self {
-            Self::Recording(recording) => recording.id,
-            Self::Kept(kept) => kept.id,
-            Self::Refusal(refusal) => refusal.id,
-        }
-    }
-
-    pub fn pid(&self) -> u32 {
-        match self {
-            Self::Recording(recording) => recording.pid(),
-            Self::Kept(kept) => kept.entry.pid,
-            Self::Refusal(refusal) => refusal.pid,
-        }
-    }
-}
-
 impl Registry {
-    pub fn new(config: Config, audience: Audience) -> Self {
-        let Config { limits, symbols } = config;
-        let archive = Archive::new(limits);
+    pub fn new(config: Config, audience: Audience, store: Option<Store>) -> Self {
+        let serves_machine = matches!(audience, Audience::Machine);
         Self {
-            accounts: Accounts::new(limits),
-            workers: Workers::new(symbols.debug_dirs, matches!(audience, Audience::Machine)),
+            accounts: Accounts::new(config.limits),
+            workers: Workers::new(config.symbols.debug_dirs.clone(), serves_machine),
             audience,
-            limits,
-            entries: Mutex::new(Entries {
-                last_id: 0,
-                recordings: BTreeMap::new(),
-                concluding: BTreeSet::new(),
-                archive,
-            }),
+            store,
+            is_durable: serves_machine && keeper::is_present(),
+            config: Mutex::new(Arc::new(config)),
+            last_id: AtomicU64::new(clock::now().unix_ns / 1000),
+            is_closed: AtomicBool::new(false),
+            entries: Mutex::default(),
         }
     }
 
-    /// Begins a recording, or notes why not.
+    pub fn config(&self) -> Arc<Config> {
+        self.config.lock().clone()
+    }
+
+    /// Recordings that are going on keep their limits.
+    pub fn reconfigure(&self, config: Config) {
+        self.accounts.set_limits(config.limits);
+        *self.config.lock() = Arc::new(config);
+    }
+
+    pub fn next_id(&self) -> u64 {
+        self.last_id.fetch_add(1, Relaxed) + 1
+    }
+
+    /// From here on, hellos are left waiting for the next daemon.
+    pub fn close(&self) {
+        self.is_closed.store(true, SeqCst);
+    }
+
+    pub fn is_closed(&self) -> bool {
+        self.is_closed.load(SeqCst)
+    }
+
+    /// Begins a recording, or notes why not. A hello without a connection came down a line.
     pub fn admit(
         &self,
-        connection: &Arc<Connection>,
+        peer: Peer,
+        connection: Option<&Arc<Connection>>,
         hello: Hello,
         sent: &mut Foreign,
     ) -> Option<Arc<Recording>> {
-        if matches!(self.audience, Audience::Run { token, .. } if token != hello.token) {
+        if connection.is_some()
+            && matches!(self.audience, Audience::Run { token, .. } if token != hello.token)
+        {
             feed::turn_away(sent);
             return None;
         }
-        let parts = self.prepare(connection, hello, sent);
-        let parts = parts.map_err(|reason| self.refuse(&connection.peer, sent, reason)).ok()?;
+        let origin = Origin::new(peer.clone(), hello, connection.is_none());
+        let recording =
+            self.begin(origin, connection, sent).map_err(|reason| self.refuse(&peer, sent, reason)).ok()?;
         let mut entries = self.entries.lock();
-        entries.last_id += 1;
-        let recording = Recording::new(entries.last_id, parts);
         let earlier = entries.recordings.values().filter(|earlier| self.succeeds(&recording, earlier));
         earlier.for_each(|earlier| earlier.mark_succeeded());
         entries.recordings.insert(recording.id, recording.clone());
+        drop(entries);
         tracing::debug!(pid = recording.pid(), uid = recording.uid(), "began a recording");
+        // The program's file should be opened while it is still there.
+        recording.drain(feed::TURN_WORDS);
         Some(recording)
     }
 
-    pub fn refuse(&self, peer: &Peer, sent: &mut Foreign, reason: String) {
-        feed::turn_away(sent);
-        let (pid, uid) = (peer.pid, peer.rights.uid);
-        tracing::debug!(pid, uid, reason, "refused a process");
-        let mut entries = self.entries.lock();
-        entries.last_id += 1;
-        let id = entries.last_id;
-        entries.archive.note(Refusal { id, pid, uid, reason });
+    /// Takes up a recording that an earlier daemon left with systemd.
+    pub fn recover(&self, id: u64, journal: OwnedFd, feed: OwnedFd) -> io::Result<Arc<Recording>> {
+        let (journal, identity) = Journal::open(journal)?;
+        let damaged = || io::Error::other("its journal is damaged");
+        let origin = Origin::from_identity(identity).ok_or_else(damaged)?;
+        let (uid, layout) = (origin.peer.rights.uid, origin.hello.layout);
+        let memory = || self.accounts.open(uid, Resource::MemoryBytes);
+        let feed = match layout.ring_words() {
+            0 => Feed::Stream(StreamFeed::resume(Arc::new(Connection::new(feed.into())?), &journal)),
+            _ => Feed::Ring(RingFeed::resume(Memory::of(feed.into(), layout)?, memory())),
+        };
+        let books = journal.into_books(memory()).ok_or_else(damaged)?;
+        let mut seat = self.accounts.open(uid, Resource::Processes);
+        seat.add(1);
+        let recording = Recording::new(id, origin, books, feed, self.workers.of(uid)?, seat);
+        recording.mark_kept();
+        self.last_id.fetch_max(id, Relaxed);
+        self.entries.lock().recordings.insert(id, recording.clone());
+        Ok(recording)
+    }
+
+    pub fn refuse_version(&self, peer: &Peer, sent: &mut Foreign, version: u64) {
+        let ours = heapd_wire::VERSION;
+        let reason = format!(
+            "its shim speaks version {version} and this heapd {ours}; start it with the library that `heapctl \
+             shim` names"
+        );
+        self.refuse(peer, sent, reason);
     }
 
     /// Oldest first.
@@ -120,18 +158,16 @@ impl Registry {
         self.entries.lock().archive.refusals().cloned().collect()
     }
 
-    /// All that `viewer` may see, oldest first.
-    pub fn visible_to(&self, viewer: &Peer) -> Vec<Found> {
+    /// All that `viewer` may see and that is not on disk alone, with its id.
+    pub fn in_memory(&self, viewer: &Peer) -> Vec<(u64, Found)> {
         let entries = self.entries.lock();
         let recordings = entries.recordings.values().filter(|recording| viewer.may_see(recording.uid()));
         let kept = entries.archive.kept().filter(|kept| viewer.may_see(kept.entry.uid));
         let refusals = entries.archive.refusals().filter(|refusal| viewer.may_see(refusal.uid));
-        let mut found: Vec<Found> = (recordings.cloned().map(Found::Recording))
-            .chain(kept.cloned().map(Found::Kept))
-            .chain(refusals.cloned().map(Found::Refusal))
-            .collect();
-        found.sort_by_key(Found::id);
-        found
+        (recordings.map(|recording| (recording.id, Found::Recording(recording.clone()))))
+            .chain(kept.map(|kept| (kept.id, Found::Kept(kept.clone()))))
+            .chain(refusals.map(|refusal| (refusal.id, Found::Refusal(refusal.clone()))))
+            .collect()
     }
 
     /// Has the recording's worker make its last profile and hand it on, unless that is under way.
@@ -144,57 +180,94 @@ impl Registry {
         }
     }
 
+    /// Returns whether it is on disk now.
+    pub fn save(&self, recording: u64, entry: &Entry, trigger: &str, trace: &[u8]) -> bool {
+        self.store
+            .as_ref()
+            .is_some_and(|store| store.save(recording, entry, trigger, trace, self.config().state))
+    }
+
+    /// Saves the last profiles that are only in memory.
+    pub fn save_archive(&self) {
+        let unsaved: Vec<_> =
+            self.entries.lock().archive.kept().filter(|kept| !kept.is_saved).cloned().collect();
+        for kept in unsaved.iter().filter(|kept| self.saves_at_exit(&kept.entry)) {
+            self.save(kept.id, &kept.entry, "exit", &kept.trace);
+        }
+    }
+
+    fn saves_at_exit(&self, entry: &Entry) -> bool {
+        self.config().triggers.at_exit && entry.health.as_ref().is_some_and(|health| health.samples > 0)
+    }
+
     fn hand_on(&self, recording: &Arc<Recording>, helpers: &mut Helpers) {
         let entry = recording.entry();
         // Most forks only call exec, and would crowd out the profiles that matter.
         let is_idle_fork = recording.hello.forked
             && !(recording.has_left_sight() && matches!(self.audience, Audience::Run { .. }))
-            && entry.health.as_ref().is_some_and(|health| {
-                health.samples == 0 && heapd_profile::health::warnings(health).is_empty()
-            });
+            && entry.health.as_ref().is_some_and(|it| it.samples == 0 && health::warnings(it).is_empty());
         let process = (!is_idle_fork).then(|| recording.snapshot(helpers));
         recording.close_files(helpers);
         let kept = process.and_then(|process| match &self.audience {
-            Audience::Machine => {
-                Some(Kept { id: recording.id, entry, trace: perfetto::to_bytes([&process]) })
-            }
+            Audience::Machine => Some(self.keep(recording.id, entry, perfetto::to_bytes([&process]))),
             Audience::Run { on_end, .. } => {
                 on_end(process);
                 None
             }
         });
-        let mut entries = self.entries.lock();
+        recording.leave_keeper();
+        let (limits, mut entries) = (self.config().limits, self.entries.lock());
         entries.recordings.remove(&recording.id);
         entries.concluding.remove(&recording.id);
-        kept.into_iter().for_each(|kept| entries.archive.keep(kept));
+        kept.into_iter().for_each(|kept| entries.archive.keep(kept, limits));
     }
 
-    fn prepare(
+    fn keep(&self, id: u64, entry: Entry, trace: Vec<u8>) -> Kept {
+        let per_minute = self.config().triggers.saves_per_minute;
+        let is_saved = self.saves_at_exit(&entry)
+            && (Duration::from_nanos(entry.duration_ns) >= LONG_LIFE
+                || self.store.as_ref().is_some_and(|store| store.allows(entry.uid, per_minute)))
+            && self.save(id, &entry, "exit", &trace);
+        Kept { id, entry, trace, is_saved }
+    }
+
+    fn refuse(&self, peer: &Peer, sent: &mut Foreign, reason: String) {
+        feed::turn_away(sent);
+        let (pid, uid, limits) = (peer.pid, peer.rights.uid, self.config().limits);
+        tracing::debug!(pid, uid, reason, "refused a process");
+        self.entries.lock().archive.note(Refusal { id: self.next_id(), pid, uid, reason }, limits);
+    }
+
+    fn begin(
         &self,
-        connection: &Arc<Connection>,
-        hello: Hello,
+        origin: Origin,
+        connection: Option<&Arc<Connection>>,
         sent: &mut Foreign,
-    ) -> Result<Parts, String> {
-        let (peer, layout) = (connection.peer.clone(), hello.layout);
-        let uid = peer.rights.uid;
+    ) -> Result<Arc<Recording>, String> {
+        let (uid, layout, limits) = (origin.peer.rights.uid, origin.hello.layout, self.config().limits);
         let seat = self.accounts.take(uid, Resource::Processes, 1).ok_or_else(|| {
-            let limit = self.limits.processes_per_user;
+            let limit = limits.processes_per_user;
             format!("its user already had {limit} processes recording; raise limits.processes_per_user")
         })?;
         let worker = (self.workers.of(uid))
             .map_err(|error| format!("heapd could not start a thread: {error}; raise its limit on tasks"))?;
         let memory_charge = || self.accounts.open(uid, Resource::MemoryBytes);
-        let feed = if layout.ring_words() > 0 {
-            let memory = Memory::map(sent, layout).map_err(|error| {
-                format!("heapd could not map its ring: {error}; start it with HEAPSHIM_TRANSPORT=socket")
-            })?;
-            Feed::Ring(RingFeed::new(memory, memory_charge()))
-        } else {
-            Feed::Stream(StreamFeed::new(connection.clone()))
+        let feed = match connection.filter(|_| layout.ring_words() == 0) {
+            Some(connection) => Feed::Stream(StreamFeed::new(connection.clone())),
+            None => {
+                let memory = Memory::map(sent, layout).map_err(|error| {
+                    format!("heapd could not map its ring: {error}; start it with HEAPSHIM_TRANSPORT=socket")
+                })?;
+                Feed::Ring(RingFeed::new(memory, memory_charge()))
+            }
         };
         let slot_count = slots::cell_count(layout.slot_levels());
-        let books = Books::new(slot_count, self.limits.stacks_per_process, memory_charge());
-        Ok(Parts { peer, hello, books, feed, worker, seat })
+        let mut books = Books::new(slot_count, limits.stacks_per_process, memory_charge());
+        if self.is_durable {
+            let journal = Journal::create(&origin.identity(), slot_count, limits.stacks_per_process);
+            books.journal = journal.inspect_err(|error| tracing::warn!(%error, "cannot make a journal")).ok();
+        }
+        Ok(Recording::new(self.next_id(), origin, books, feed, worker, seat))
     }
 
     /// Whether `later` is what `earlier`'s process became by exec.
@@ -202,6 +275,7 @@ impl Registry {
         // The start time is the client's own word, which must not reach another user's recording.
         let same_owner = later.uid() == earlier.uid() || matches!(self.audience, Audience::Run { .. });
         !later.hello.forked
+            && !later.is_attached
             && same_owner
             && (later.pid(), later.hello.start_ticks) == (earlier.pid(), earlier.hello.start_ticks)
     }

@@ -1,8 +1,12 @@
 //! Starts the daemon's threads, and is what a program that embeds it holds.
 
 use std::io;
+use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixListener;
+use std::path::PathBuf;
 use std::sync::{Arc, mpsc};
+use std::thread::JoinHandle;
+use std::time::Duration;
 
 use heapd_profile::Process;
 use heapd_profile::health::State;
@@ -12,27 +16,53 @@ use tokio::runtime::Runtime;
 use crate::archive::Refusal;
 use crate::config::Config;
 use crate::door::Door;
-use crate::poller;
+use crate::http::{self, Http};
+use crate::keeper::{self, Inherited, Kind};
+use crate::peer::{Foreign, Peer};
 use crate::recording::Recording;
 use crate::registry::Registry;
+use crate::store::Store;
+use crate::{poller, rules, triggers};
+
+const TRIGGER_PERIOD: Duration = Duration::from_millis(250);
+const RULE_PERIOD: Duration = Duration::from_millis(500);
+const PRUNING_PERIOD: Duration = Duration::from_secs(5);
 
 /// Whom a daemon serves.
 pub enum Audience {
     /// Anybody who can reach the socket. Last profiles are kept for `heapctl dump`.
     Machine,
-    /// The processes that know `token`. Last profiles go to `on_end`, and requests are not answered.
+    /// The processes that know `token`, and those whose lines it is given. Last profiles go to `on_end`,
+    /// and requests are not answered.
     Run { token: u64, on_end: Box<dyn Fn(Process) + Send + Sync> },
 }
 
-/// The program's `main` must begin with [`symbols::serve_if_asked`](crate::symbols::serve_if_asked).
+/// What only the long-running daemon has.
+#[derive(Default)]
+pub struct Facilities {
+    pub store: Option<Store>,
+    pub http: Option<Http>,
+    pub inherited: Inherited,
+    /// A socket at which systemd starts injectors for the rules.
+    pub injector: Option<PathBuf>,
+}
+
+/// The program's `main` must begin with [`serve_if_asked`](crate::serve_if_asked).
 pub struct Daemon {
     door: Arc<Door>,
-    _runtime: Runtime,
+    runtime: Runtime,
+    threads: Vec<JoinHandle<()>>,
 }
 
 impl Daemon {
-    pub fn start(listener: UnixListener, config: Config, audience: Audience) -> io::Result<Self> {
-        // Each recording takes a descriptor.
+    pub fn start(
+        listener: UnixListener,
+        config: Config,
+        audience: Audience,
+        facilities: Facilities,
+    ) -> io::Result<Self> {
+        let Facilities { store, http, inherited, injector } = facilities;
+        // Each recording takes a descriptor or two.
         let (_, most_files) = getrlimit(Resource::RLIMIT_NOFILE)?;
         let _ = setrlimit(Resource::RLIMIT_NOFILE, most_files, most_files);
         let runtime = tokio::runtime::Builder::new_multi_thread()
@@ -40,28 +70,88 @@ impl Daemon {
             .thread_name("sockets")
             .enable_all()
             .build()?;
-        let door = Door::new(listener, Arc::new(Registry::new(config, audience)), runtime.handle().clone())?;
-        let (served, polled) = (door.clone(), Arc::downgrade(&door));
-        runtime.spawn(async {
-            if let Err(error) = served.serve().await {
-                tracing::error!(%error, "cannot watch the socket");
-            }
-        });
-        std::thread::Builder::new().name("rings".into()).spawn(move || poller::run(&polled))?;
-        Ok(Self { door, _runtime: runtime })
+        let door =
+            Door::new(listener, Arc::new(Registry::new(config, audience, store)), runtime.handle().clone())?;
+        recover(&door, inherited);
+
+        let complain = |result: io::Result<()>| {
+            result.unwrap_or_else(|error| tracing::error!(%error, "cannot watch a socket"))
+        };
+        let (served, polled) = (door.clone().serve(), Arc::downgrade(&door));
+        runtime.spawn(async move { complain(served.await) });
+        if let Some(served) = http.map(|http| http::serve(http, door.clone())) {
+            runtime.spawn(async move { complain(served.await) });
+        }
+        let mut threads =
+            vec![std::thread::Builder::new().name("rings".into()).spawn(move || poller::run(&polled))?];
+        if matches!(door.registry.audience, Audience::Machine) {
+            let (mut watcher, mut scanner) = (triggers::Watcher::default(), rules::Scanner::new(injector));
+            threads
+                .push(repeat("triggers", TRIGGER_PERIOD, &door, move |door| watcher.tick(&door.registry))?);
+            threads.push(repeat("rules", RULE_PERIOD, &door, move |door| scanner.scan(door))?);
+            threads.push(repeat("pruning", PRUNING_PERIOD, &door, |door| {
+                door.registry.store.iter().for_each(|store| store.prune(door.registry.config().state));
+            })?);
+        }
+        Ok(Self { door, runtime, threads })
     }
 
-    /// A profile of each process that is still running.
-    pub fn snapshots(&self) -> impl Iterator<Item = Process> {
+    pub fn reconfigure(&self, config: Config) {
+        self.door.registry.reconfigure(config);
+    }
+
+    /// Records the process that an injector took `line` from. The error is for the user.
+    pub fn adopt(&self, line: OwnedFd) -> Result<(), &'static str> {
+        self.door.lines.adopt(Foreign(vec![line]), &Peer::root())
+    }
+
+    /// It does not return at all if the daemon is stuck.
+    pub fn is_well(&self) -> bool {
         self.door.review();
-        let running = self.door.registry.recordings().into_iter().filter(|recording| recording.is_running());
-        running.filter_map(snapshot).filter(|process| process.health.state() == State::Running)
+        self.runtime.block_on(self.runtime.spawn(async {})).is_ok()
+            && !self.threads.iter().any(JoinHandle::is_finished)
+    }
+
+    /// The processes that are being recorded.
+    pub fn pids(&self) -> Vec<u32> {
+        self.running().map(|recording| recording.pid()).collect()
+    }
+
+    /// A profile of each of them.
+    pub fn snapshots(&self) -> impl Iterator<Item = Process> {
+        self.running().filter_map(snapshot).filter(|process| process.health.state() == State::Running)
     }
 
     /// Hands on a last profile of every process, running or not, and returns once that is done.
     pub fn conclude_all(&self) {
         self.door.review();
-        let recordings = self.door.registry.recordings();
+        self.conclude(self.door.registry.recordings());
+    }
+
+    /// Leaves the recordings with systemd for the next daemon, or else ends them. The process must exit
+    /// afterwards without dropping anything, since that would tell the hosts to stop.
+    pub fn shut_down(self) {
+        let registry = &self.door.registry;
+        registry.close();
+        self.door.review();
+        let (parked, ended): (Vec<_>, _) = registry.recordings().into_iter().partition(|it| it.can_park());
+        ended.iter().for_each(Recording::stop);
+        self.conclude(ended);
+        registry.save_archive();
+        parked.iter().for_each(Recording::park);
+        std::mem::forget(self);
+    }
+
+    pub fn refusals(&self) -> Vec<Refusal> {
+        self.door.registry.refusals()
+    }
+
+    fn running(&self) -> impl Iterator<Item = Arc<Recording>> {
+        self.door.review();
+        self.door.registry.recordings().into_iter().filter(|recording| recording.is_running())
+    }
+
+    fn conclude(&self, recordings: Vec<Arc<Recording>>) {
         let (done, all_done) = mpsc::channel::<()>();
         for recording in &recordings {
             self.door.registry.conclude(recording);
@@ -71,14 +161,60 @@ impl Daemon {
         drop(done);
         let _ = all_done.recv();
     }
-
-    pub fn refusals(&self) -> Vec<Refusal> {
-        self.door.registry.refusals()
-    }
 }
 
 fn snapshot(recording: Arc<Recording>) -> Option<Process> {
     let (sender, process) = mpsc::channel();
     recording.worker.clone().run(move |helpers| drop(sender.send(recording.snapshot(helpers))));
     process.recv().ok()
+}
+
+fn repeat(
+    name: &str,
+    period: Duration,
+    door: &Arc<Door>,
+    mut work: impl FnMut(&Arc<Door>) + Send + 'static,
+) -> io::Result<JoinHandle<()>> {
+    let door = Arc::downgrade(door);
+    std::thread::Builder::new().name(name.into()).spawn(move || {
+        while door.upgrade().inspect(&mut work).is_some() {
+            std::thread::sleep(period);
+        }
+    })
+}
+
+/// Takes up what the last daemon left with systemd, and says what was lost.
+fn recover(door: &Arc<Door>, Inherited(mut inherited): Inherited) {
+    let (mut resumed, mut were_killed, mut dropped_samples) = (0, false, 0);
+    while let Some(((kind, id), descriptor)) = inherited.pop_first() {
+        let recording = match (kind, inherited.remove(&(Kind::Journal, id))) {
+            (Kind::Line, _) => {
+                door.lines.recover(id, descriptor);
+                continue;
+            }
+            (Kind::Feed, Some(journal)) => door.registry.recover(id, journal, descriptor),
+            _ => Err(io::Error::other("systemd kept only half of it; raise FileDescriptorStoreMax")),
+        };
+        match recording {
+            Ok(recording) => {
+                let health = recording.entry().health.unwrap_or_default();
+                (resumed, were_killed) = (resumed + 1, were_killed || recording.was_orphaned());
+                dropped_samples += health.dropped_samples;
+                door.follow(recording);
+            }
+            Err(error) => {
+                tracing::warn!("lost a recording in the restart: {error}");
+                [Kind::Feed, Kind::Journal].into_iter().for_each(|kind| keeper::forget(kind, id));
+            }
+        }
+    }
+    let news = format!("took up {resumed} recordings, which have dropped {dropped_samples} samples in all");
+    match resumed {
+        0 => {}
+        _ if were_killed => tracing::warn!(
+            "the last heapd was killed; {news}; lost are last profiles that were not saved, and processes that \
+             began in its final 250 ms"
+        ),
+        _ => tracing::info!("{news}"),
+    }
 }

@@ -45,12 +45,12 @@ proptest! {
                 Step::Allocate(alloc) => {
                     let is_legal = alloc.slot < SLOTS && live.iter().all(|other| other.slot != alloc.slot);
                     live.extend(is_legal.then_some(alloc));
-                    (books.allocate(alloc), is_legal)
+                    (books.allocate(alloc, None), is_legal)
                 }
                 Step::Free(slot) => {
                     let index = live.iter().position(|alloc| alloc.slot == slot);
                     freed.extend(index.map(|index| live.remove(index)));
-                    (books.free(slot), index.is_some())
+                    (books.free(slot, None), index.is_some())
                 }
             };
             prop_assert_eq!(result, if is_legal { Ok(()) } else { Err(Fault::Corrupt) });

@@ -2,10 +2,9 @@
 
 #![no_main]
 
-use heapd_daemon::books::{Books, Charge, Fault};
+use heapd_daemon::books::{Books, Charge};
 use heapd_wire::Word;
 use heapd_wire::hello::{self, Hello};
-use heapd_wire::record::Record;
 use heapd_wire::ring::{Reader, Ring};
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
@@ -17,13 +16,7 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
 
     let (words, tail): (Vec<Word>, _) = (words.into_iter().map(Word::new).collect(), Word::new(0));
     let mut books = Books::new(64, 4, Charge::alone(1 << 16));
-    let book = |words: &[u64]| match Record::decode(words)? {
-        Record::Alloc(alloc) => books.allocate(alloc),
-        Record::Free(free) => books.free(free.slot),
-        Record::Stack(stack) => books.add_stack(stack),
-        Record::Module(module) => books.add_module(module),
-        Record::Status(_) | Record::Goodbye { .. } => Ok::<_, Fault>(()),
-    };
+    let book = |position, words: &[u64]| books.enter(Some(position), words);
     let _ = Reader::default().drain(Ring::new(&head, &tail, &words), u64::MAX, book);
     for sample in books.sheet().samples {
         assert!(sample.totals.freed_bytes <= sample.totals.allocated_bytes);

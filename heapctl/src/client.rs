@@ -2,15 +2,17 @@
 
 use std::io::{self, ErrorKind, Read, Write};
 use std::net::Shutdown;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Result, anyhow, bail};
+use heapd_profile::health::State;
 use heapd_protos::CONTROL_MAGIC;
 use heapd_protos::control::request::Command;
 use heapd_protos::control::response::Result as Answer;
-use heapd_protos::control::{Dump, Entry, List, Request, Response};
+use heapd_protos::control::{Adopt, Dump, Entry, Fetch, List, ListSaved, Request, Response, Saved, Stop};
 use prost::Message;
 
 use crate::sockets;
@@ -33,19 +35,53 @@ impl Client {
         Ok(listing.entries)
     }
 
-    /// Returns a Perfetto trace.
+    /// The pids that are being recorded.
+    pub fn running(&self) -> Result<Vec<u32>> {
+        let is_running = |entry: &Entry| entry.health.as_ref().is_some_and(|it| it.state() == State::Running);
+        Ok(self.list()?.into_iter().filter(is_running).map(|entry| entry.pid).collect())
+    }
+
+    pub fn list_saved(&self) -> Result<Vec<Saved>> {
+        let Answer::Saved(listing) = self.ask(Command::ListSaved(ListSaved {}))? else {
+            bail!(STRANGE_ANSWER)
+        };
+        Ok(listing.saved)
+    }
+
     pub fn dump(&self, pid: u32) -> Result<Vec<u8>> {
-        let Answer::Trace(trace) = self.ask(Command::Dump(Dump { pid }))? else { bail!(STRANGE_ANSWER) };
+        self.trace(Command::Dump(Dump { pid }))
+    }
+
+    pub fn fetch(&self, name: &str) -> Result<Vec<u8>> {
+        self.trace(Command::Fetch(Fetch { name: name.into() }))
+    }
+
+    pub fn adopt(&self, pid: u32, line: OwnedFd) -> Result<()> {
+        self.ask_with(Command::Adopt(Adopt { pid }), Some(line.as_fd())).map(drop)
+    }
+
+    pub fn stop(&self, pid: u32) -> Result<()> {
+        self.ask(Command::Stop(Stop { pid })).map(drop)
+    }
+
+    fn trace(&self, command: Command) -> Result<Vec<u8>> {
+        let Answer::Trace(trace) = self.ask(command)? else { bail!(STRANGE_ANSWER) };
         Ok(trace)
     }
 
     fn ask(&self, command: Command) -> Result<Answer> {
+        self.ask_with(command, None)
+    }
+
+    fn ask_with(&self, command: Command, descriptor: Option<BorrowedFd>) -> Result<Answer> {
         let is_quick = matches!(command, Command::List(_));
         let mut daemon = self.connect()?;
         daemon.set_read_timeout(Some(PATIENCE))?;
-        let request = [&CONTROL_MAGIC[..], &Request { command: Some(command) }.encode_to_vec()].concat();
+        let request = Request { command: Some(command) }.encode_to_vec();
         // A refusal can come, and the connection close, before the request is out.
-        let _ = daemon.write_all(&request).and_then(|()| daemon.shutdown(Shutdown::Write));
+        let _ = (daemon.write_all(&CONTROL_MAGIC))
+            .and_then(|()| heapd_daemon::send(&daemon, &request, descriptor))
+            .and_then(|()| daemon.shutdown(Shutdown::Write));
         let mut response = Vec::new();
         while daemon.read_to_end(&mut response).is_err_and(|error| error.kind() == ErrorKind::WouldBlock) {
             if is_quick {

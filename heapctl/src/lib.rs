@@ -9,8 +9,10 @@ mod program;
 pub mod server;
 mod session;
 mod shim;
+mod signals;
 mod sockets;
 mod summary;
+mod targets;
 
 use std::io::{self, ErrorKind, Write};
 use std::process::ExitCode;
@@ -22,7 +24,7 @@ const FAILURE: u8 = 2;
 
 /// Runs `work` as the program `name`, unless this process was started to be one of its helpers.
 pub fn main(name: &str, work: impl FnOnce() -> anyhow::Result<ExitCode>) -> ExitCode {
-    if let Some(status) = heapd_daemon::symbols::serve_if_asked().or_else(launch::serve_if_asked) {
+    if let Some(status) = heapd_daemon::serve_if_asked(shim::LIBRARY).or_else(launch::serve_if_asked) {
         return status;
     }
     work().unwrap_or_else(|error| {
@@ -33,6 +35,10 @@ pub fn main(name: &str, work: impl FnOnce() -> anyhow::Result<ExitCode>) -> Exit
         complain(name, &error);
         error.downcast_ref::<program::Unfit>().map_or(FAILURE, program::Unfit::exit_status).into()
     })
+}
+
+fn status(is_success: bool) -> ExitCode {
+    if is_success { ExitCode::SUCCESS } else { FAILURE.into() }
 }
 
 fn complain(name: &str, error: &anyhow::Error) {

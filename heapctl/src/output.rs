@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, anyhow};
 use heapd_profile::Process;
 use heapd_profile::pprof::{self, View};
-use heapd_profile::text::printable;
+use heapd_profile::text::{file_stem, printable};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Format {
@@ -26,11 +26,8 @@ impl Format {
 
     /// `NAME.PID.EXTENSION`, with nothing in it that a shell would need quoted.
     pub fn file_name(self, name: &str, pid: u32) -> PathBuf {
-        let is_plain = |c: &char| c.is_ascii_alphanumeric() || "._+-".contains(*c);
-        let name: String = name.chars().take_while(is_plain).take(64).collect();
-        let name = Some(name.trim_start_matches(['.', '-'])).filter(|name| !name.is_empty());
         let extension = if self == Self::Pprof { "pb.gz" } else { "pftrace" };
-        format!("{}.{pid}.{extension}", name.unwrap_or("heap")).into()
+        format!("{}.{pid}.{extension}", file_stem(name)).into()
     }
 
     /// The closing line of a command.

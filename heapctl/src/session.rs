@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
 use heapd_daemon::config::Config;
-use heapd_daemon::{Audience, Daemon};
+use heapd_daemon::{Audience, Daemon, Facilities};
 use heapd_profile::Process;
 use heapd_profile::health::State;
 use heapd_profile::perfetto::TraceWriter;
@@ -33,6 +33,12 @@ pub struct Options {
     /// Look for debug files here, before /usr/lib/debug
     #[arg(long, value_name = "DIR")]
     debug_dir: Vec<PathBuf>,
+}
+
+impl Options {
+    pub fn is_for_a_file(&self) -> bool {
+        self.output.is_some() || self.every.is_some()
+    }
 }
 
 pub struct Session {
@@ -77,12 +83,12 @@ impl Session {
         let ended = mpsc::channel();
         let sender = ended.0.clone();
         let on_end = Box::new(move |process| drop(sender.send(Some(process))));
-        let daemon = Daemon::start(listener, config, Audience::Run { token, on_end })?;
+        let daemon = Daemon::start(listener, config, Audience::Run { token, on_end }, Facilities::default())?;
         Ok(Self { socket, token, options, format, draft, daemon, ended })
     }
 
     /// Records until `wait` returns.
-    pub fn record<T>(self, wait: impl FnOnce() -> T) -> (T, Outcome) {
+    pub fn record<T>(self, wait: impl FnOnce(&Daemon) -> T) -> (T, Outcome) {
         let Self { options, format, mut draft, daemon, ended: (sender, ended), .. } = self;
         let (mut summary, mut fates) = (Summary::default(), BTreeMap::new());
         let (result, written) = std::thread::scope(|scope| {
@@ -95,7 +101,7 @@ impl Session {
                     }
                 })
             });
-            let result = wait();
+            let result = wait(&daemon);
             daemon.conclude_all();
             let _ = sender.send(None);
             (result, writer.join().expect("the writer does not panic"))

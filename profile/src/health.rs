@@ -12,7 +12,7 @@ pub const NOTHING_SAMPLED: &str =
 /// Two processes' health as one, as far as [`basis`] shows it. Forks of a covered process are covered.
 pub fn sum(first: Health, second: &Health) -> Health {
     let coverages = [first.coverage(), second.coverage()];
-    let worst = [Coverage::Unknown, Coverage::Late, Coverage::FromStart];
+    let worst = [Coverage::Unknown, Coverage::Late, Coverage::FromAttach, Coverage::FromStart];
     Health {
         coverage: worst.into_iter().find(|it| coverages.contains(it)).unwrap_or(Coverage::FromFork).into(),
         interval_bytes: first.interval_bytes.max(second.interval_bytes),
@@ -34,6 +34,7 @@ pub fn basis(health: &Health) -> String {
         Coverage::Unknown => return format!("sampled once per {}", bytes(health.interval_bytes)),
         Coverage::FromStart => "from the start",
         Coverage::FromFork => "since the fork",
+        Coverage::FromAttach => "only what was allocated since the attach",
         Coverage::Late => "begun after the start",
     };
     let (dropped, cut_short) = (count(health.dropped_samples), count(health.cut_short_samples));
@@ -60,7 +61,9 @@ pub fn warnings(health: &Health) -> Vec<String> {
         ),
     );
     warn(
-        health.samples == 0 && health.coverage() == Coverage::FromStart && rival_module.is_empty(),
+        health.samples == 0
+            && matches!(health.coverage(), Coverage::FromStart | Coverage::FromAttach)
+            && rival_module.is_empty(),
         NOTHING_SAMPLED.into(),
     );
     warn(
@@ -69,8 +72,8 @@ pub fn warnings(health: &Health) -> Vec<String> {
     );
     warn(
         health.state() == State::Disconnected,
-        "incomplete: the socket closed without notice, so the process was killed, called _exit or \
-         exec, closed it or entered a sandbox; the ring transport survives all of these"
+        "incomplete: the socket closed without notice, so the process or heapd was killed, or the process \
+         called _exit or exec, closed it or entered a sandbox; the ring transport survives all of these"
             .into(),
     );
     warn(
@@ -107,8 +110,8 @@ pub fn warnings(health: &Health) -> Vec<String> {
     warn(
         health.missed_frees > 0,
         format!(
-            "{} went round the shim, as those of an RTLD_DEEPBIND library do; such blocks look live until \
-             their address is used again",
+            "{} went round the shim, from an RTLD_DEEPBIND library or through a pointer to free that was \
+             copied before an attach; such blocks look live until their address is used again",
             counted(health.missed_frees, "free")
         ),
     );
@@ -120,12 +123,25 @@ pub fn warnings(health: &Health) -> Vec<String> {
         ),
     );
     warn(
+        health.daemon_kills > 0,
+        format!(
+            "heapd was killed {} during the recording; the live heap is whole, and each time may have cost \
+             the allocated totals one sample",
+            counted(health.daemon_kills, "time")
+        ),
+    );
+    warn(
         health.bad_setting,
         "HEAPSHIM_INTERVAL or HEAPSHIM_TRANSPORT was not understood, and its default applies; write a size \
          such as 64k, and ring or socket"
             .into(),
     );
     warnings
+}
+
+/// The warnings that are about the recording, not about the program.
+pub fn faults(health: &Health) -> impl Iterator<Item = String> {
+    warnings(health).into_iter().filter(|warning| warning != NOTHING_SAMPLED)
 }
 
 /// What is missing from the stacks. The totals are not affected.

@@ -5,7 +5,10 @@ use std::iter::Sum;
 use std::ops::AddAssign;
 use std::sync::Arc;
 
+use foldhash::HashMap;
+
 use crate::health::Health;
+use crate::text::{file_name, program_name};
 
 /// One moment on the three clocks that the file formats need.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -37,11 +40,29 @@ pub struct Process {
 
 impl Process {
     pub fn name(&self) -> &str {
-        self.cmdline.first().map_or("unknown", |program| file_name(program))
+        program_name(&self.cmdline)
     }
 
     pub fn totals(&self) -> Totals {
         self.samples.iter().map(|sample| sample.totals).sum()
+    }
+
+    /// What has happened since `earlier`, a snapshot of the same recording with the same frame indices.
+    /// More may have been freed than allocated.
+    pub fn since(mut self, earlier: &Self) -> Self {
+        let mut before = HashMap::<&[u32], Totals>::default();
+        earlier.samples.iter().for_each(|sample| *before.entry(&sample.frames).or_default() += sample.totals);
+        for Sample { frames, totals } in &mut self.samples {
+            let Some(before) = before.remove(&**frames) else { continue };
+            *totals = Totals {
+                allocated_bytes: totals.allocated_bytes.saturating_sub(before.allocated_bytes),
+                freed_bytes: totals.freed_bytes.saturating_sub(before.freed_bytes),
+                allocated_blocks: totals.allocated_blocks.saturating_sub(before.allocated_blocks),
+                freed_blocks: totals.freed_blocks.saturating_sub(before.freed_blocks),
+                ..Totals::default()
+            };
+        }
+        Self { duration_ns: self.duration_ns.saturating_sub(earlier.duration_ns), ..self }
     }
 
     pub fn module_of(&self, frame: &Frame) -> Option<&Module> {
@@ -68,10 +89,6 @@ pub(crate) fn address_label(module: Option<&Module>, address: u64) -> String {
         Some(module) => format!("{}+{address:#x}", module.name()),
         None => format!("{address:#x}"),
     }
-}
-
-fn file_name(path: &str) -> &str {
-    path.rsplit('/').next().unwrap_or(path)
 }
 
 /// An executable or a shared library.

@@ -21,6 +21,21 @@ pub fn counted(number: u64, noun: &str) -> String {
     format!("{} {noun}{}", count(number), if number == 1 { "" } else { "s" })
 }
 
+pub fn file_name(path: &str) -> &str {
+    path.rsplit('/').next().unwrap_or(path)
+}
+
+pub fn program_name(cmdline: &[String]) -> &str {
+    cmdline.first().map_or("unknown", |program| file_name(program))
+}
+
+/// The start of `name`, as far as a file can be called that and a shell needs no quotes for it.
+pub fn file_stem(name: &str) -> String {
+    let is_plain = |c: &char| c.is_ascii_alphanumeric() || "._+-".contains(*c);
+    let stem: String = name.trim_start_matches(['.', '-']).chars().take_while(is_plain).take(64).collect();
+    if stem.is_empty() { "heap".into() } else { stem }
+}
+
 /// Spells out the characters that a terminal would obey, or that would reorder the line.
 pub fn printable(text: &str) -> Cow<'_, str> {
     let acts = |c: char| c.is_control() || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');

@@ -10,7 +10,13 @@ macro_rules! packages {
     };
 }
 
-packages!(control, health, perfetto, pprof, symbols);
+packages!(attach, control, health, journal, perfetto, pprof, symbols);
 
 /// The first bytes that a client of the [`control`] protocol sends.
 pub const CONTROL_MAGIC: [u8; 8] = *b"heapctl\0";
+
+impl control::Saved {
+    pub fn uid(&self) -> u32 {
+        self.entry.as_ref().map_or(0, |entry| entry.uid)
+    }
+}

@@ -1,5 +1,7 @@
 //! One binary, so that the product is built and linked against once.
 
+mod attach;
+mod attach_harm;
 mod errors;
 mod formats;
 mod health;

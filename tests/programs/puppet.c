@@ -1,6 +1,8 @@
 // Does as each line of stdin says, and answers "done".
 #include "../hosts/host.h"
 
+#include <sys/prctl.h>
+
 enum { MAX_BLOCKS = 1 << 22 };
 
 static void *blocks[MAX_BLOCKS];
@@ -21,6 +23,17 @@ NOINLINE static void descend(size_t path, int bits) {
         descend(path >> 1, bits - 1);
         __asm__ volatile("nop; nop");
     }
+}
+
+// Prints the child's pid once it has ended.
+static void leak_in_child(size_t size) {
+    pid_t child = fork();
+    if (child == 0) {
+        puppet_leak(1, size);
+        _exit(0);
+    }
+    CHECK(reap(child) == 0);
+    dprintf(STDOUT_FILENO, "%d\n", child);
 }
 
 static void *spin(void *unused) {
@@ -44,7 +57,7 @@ static void scribble(uint64_t random) {
 }
 
 int main(void) {
-    char line[256];
+    char line[256], name[256];
     size_t a, b;
     put(STDOUT_FILENO, "done\n");
     while (fgets(line, sizeof line, stdin)) {
@@ -58,6 +71,17 @@ int main(void) {
             while (a--) start_thread(spin, NULL);
         } else if (sscanf(line, "scribble %zu", &a) == 1) {
             scribble(a);
+        } else if (sscanf(line, "touch %zu", &a) == 1) {
+            puppet_leak(1, a);
+            memset(blocks[held - 1], 1, a);
+        } else if (sscanf(line, "fork %zu", &a) == 1) {
+            leak_in_child(a);
+        } else if (sscanf(line, "load %255s", name) == 1) {
+            ((void (*)(void))symbol(dlopen(name, RTLD_LAZY), "plugin_work"))();
+        } else if (!strcmp(line, "bindings\n")) {
+            dprintf(STDOUT_FILENO, "%p %p\n", escape((void *)free), dlsym(RTLD_DEFAULT, "malloc"));
+        } else if (!strcmp(line, "allow tracing\n")) {
+            prctl(PR_SET_PTRACER, PR_SET_PTRACER_ANY);
         } else if (!strcmp(line, "free\n")) {
             while (held) free(blocks[--held]);
         } else {

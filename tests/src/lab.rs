@@ -55,6 +55,13 @@ impl Lab {
         lab
     }
 
+    /// With a running heapd, if we are root.
+    pub fn for_tracing() -> Option<(Self, Running)> {
+        let lab = crate::has_root().then(Self::public)?;
+        let heapd = lab.heapd();
+        Some((lab, heapd))
+    }
+
     pub fn path(&self, name: &str) -> PathBuf {
         self.dir.path().join(name)
     }
@@ -94,7 +101,7 @@ impl Lab {
             .current_dir(&self.dir)
             .env("TMPDIR", self.dir.path())
             .env("HEAPD_SOCKET", self.path("socket"));
-        command.env("HEAPSHIM_SEED", "1");
+        command.env("HEAPSHIM_SEED", "1").env_remove("NOTIFY_SOCKET");
         command
     }
 
@@ -154,6 +161,21 @@ impl Lab {
             self.build("programs/puppet.c");
         }
         self.preloaded("./puppet", interval, transport).ready()
+    }
+
+    /// A running `puppet.c` without the shim.
+    pub fn bare_puppet(&self, flags: &str) -> Running {
+        self.command(self.build_with("programs/puppet.c", flags)).ready()
+    }
+
+    #[track_caller]
+    pub fn attach(&self, pid: u32, interval: &str) {
+        self.heapctl(&format!("attach {pid} --interval {interval}")).succeed();
+    }
+
+    #[track_caller]
+    pub fn detach(&self, pid: u32) {
+        self.heapctl(&format!("detach {pid}")).succeed();
     }
 
     #[track_caller]

@@ -90,6 +90,14 @@ impl Running {
         self
     }
 
+    /// Has `puppet.c` fork a child that leaks `bytes` and ends. Returns its pid.
+    pub fn fork(&mut self, bytes: u64) -> u32 {
+        self.send(&format!("fork {bytes}\n"));
+        let pid = self.line().parse().unwrap();
+        assert_eq!(self.line(), "done");
+        pid
+    }
+
     /// After SIGSTOP or SIGKILL it returns once the signal has had its effect.
     pub fn signal(&self, signal: Signal) {
         kill(self.id(), signal).unwrap();

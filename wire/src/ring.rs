@@ -86,13 +86,18 @@ pub struct Reader {
 }
 
 impl Reader {
-    /// Visits finished records until there are no more or about `budget_words` new words are read.
+    /// Goes on after another reader. What that one read last, and had not given back, comes again.
+    pub fn resume(ring: Ring) -> Self {
+        Self { scanned: ring.consumed_words().min(u64::MAX / 4), ..Self::default() }
+    }
+
+    /// Visits finished records, with their positions, until there are no more or about `budget_words` new words are read.
     /// Returns the number of new words.
     pub fn drain<E: From<Corrupt>>(
         &mut self,
         ring: Ring,
         budget_words: u64,
-        mut visit: impl FnMut(&[u64]) -> Result<(), E>,
+        mut visit: impl FnMut(u64, &[u64]) -> Result<(), E>,
     ) -> Result<u64, E> {
         let (head, before) = (ring.head.load(Acquire), self.scanned);
         if head < before || head - self.tail() > ring.words.len() as u64 {
@@ -127,7 +132,7 @@ impl Reader {
         ring: Ring,
         range: Range<u64>,
         pause_at: u64,
-        visit: &mut impl FnMut(&[u64]) -> Result<(), E>,
+        visit: &mut impl FnMut(u64, &[u64]) -> Result<(), E>,
     ) -> Result<u64, E> {
         let load = |position, order| ring.word(position).map_or(0, |word| word.load(order));
         let mut position = range.start;
@@ -148,7 +153,7 @@ impl Reader {
             self.record.clear();
             self.record.push(header);
             self.record.extend((position + 1..end).map(|position| load(position, Relaxed)));
-            visit(&self.record)?;
+            visit(position, &self.record)?;
             position = end;
             if position >= pause_at {
                 break;

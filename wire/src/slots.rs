@@ -22,6 +22,8 @@ const EMPTY: u64 = 0;
 const HELD: u64 = 1;
 /// The block is freed, and the daemon does not know yet.
 const UNREPORTED: u64 = 2;
+/// That is being put right.
+const COLLECTED: u64 = 3;
 
 /// The number of cells in the first `levels` tables together.
 #[inline]
@@ -45,7 +47,7 @@ impl<'a> Slots<'a> {
     /// Adds an address that is not in the set. Returns `None` if all its buckets are full.
     #[inline]
     pub fn insert(&self, address: u64) -> Option<u32> {
-        if address <= UNREPORTED {
+        if address <= COLLECTED {
             return None;
         }
         let (level, slot) = self.swap_first(address, MAX_LEVELS, EMPTY, address)?;
@@ -59,7 +61,7 @@ impl<'a> Slots<'a> {
     /// [`release`](Self::release), [`restore`](Self::restore) or [`defer`](Self::defer).
     #[inline]
     pub fn hold(&self, address: u64) -> Option<u32> {
-        if address <= UNREPORTED {
+        if address <= COLLECTED {
             return None;
         }
         // The host's own ordering of a block's free after its allocation makes the count recent enough.
@@ -83,7 +85,12 @@ impl<'a> Slots<'a> {
     /// Holds and yields each slot that was deferred.
     pub fn deferred(&self) -> impl Iterator<Item = u32> {
         let cells = self.cells.iter().take(self.cells_in_use());
-        (0..).zip(cells).filter(|(_, cell)| swap(cell, UNREPORTED, HELD)).map(|(slot, _)| slot)
+        (0..).zip(cells).filter(|(_, cell)| swap(cell, UNREPORTED, COLLECTED)).map(|(slot, _)| slot)
+    }
+
+    /// Defers again what a reader that has died was holding.
+    pub fn defer_collected(&self) {
+        self.cells.iter().take(self.cells_in_use()).for_each(|cell| _ = swap(cell, COLLECTED, UNREPORTED));
     }
 
     pub fn cells_in_use(&self) -> usize {

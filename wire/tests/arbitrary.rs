@@ -42,7 +42,7 @@ proptest! {
         let mut reader = Reader::default();
         for head in heads {
             let mut visited = 0;
-            let count = |record: &[u64]| { visited += record.len(); Ok::<_, Corrupt>(()) };
+            let count = |_, record: &[u64]| { visited += record.len(); Ok::<_, Corrupt>(()) };
             let read = reader.drain(Ring::new(&Word::new(head), &tail, &words), u64::MAX, count);
             prop_assert!(visited <= words.len());
             if read.is_err() {
@@ -62,7 +62,7 @@ proptest! {
                 prop_assert_eq!(ring.push(&free.encode()), sent.len() - received.len() < 8);
                 sent.extend((sent.len() - received.len() < 8).then_some(free));
             }
-            let receive = |words: &[u64]| match Record::decode(words)? {
+            let receive = |_, words: &[u64]| match Record::decode(words)? {
                 Record::Free(free) => { received.push(free); Ok(()) }
                 _ => Err(Corrupt),
             };

@@ -41,7 +41,7 @@ impl Memory {
     }
 
     fn read(&self, reader: &mut Reader, mut visit: impl FnMut(Record)) {
-        let read = reader.drain(self.ring(), u64::MAX, |words| Record::decode(words).map(&mut visit));
+        let read = reader.drain(self.ring(), u64::MAX, |_, words| Record::decode(words).map(&mut visit));
         assert_ne!(read, Err(Corrupt));
     }
 

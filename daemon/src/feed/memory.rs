@@ -19,7 +19,7 @@ use crate::peer::Foreign;
 
 pub struct Memory {
     /// A description of our own.
-    file: File,
+    pub file: File,
     mapping: MmapRaw,
     layout: Layout,
 }
@@ -34,6 +34,11 @@ impl Memory {
         // Without O_NONBLOCK, a lease on the file would hold up the open.
         let file = (OpenOptions::new().read(true).write(true).custom_flags(libc::O_NONBLOCK))
             .open(format!("/proc/self/fd/{}", theirs.as_raw_fd()))?;
+        Self::of(file, layout)
+    }
+
+    /// `file` must have been checked by [`map`](Self::map), in this daemon or an earlier one.
+    pub fn of(file: File, layout: Layout) -> io::Result<Self> {
         Ok(Self { mapping: MmapRaw::map_raw(&file)?, file, layout })
     }
 

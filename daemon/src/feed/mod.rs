@@ -4,13 +4,18 @@ mod memory;
 mod ring;
 mod stream;
 
-use heapd_wire::record::{Record, Status};
+use std::os::fd::BorrowedFd;
+
+use heapd_wire::record::Status;
 
 pub use memory::{Memory, turn_away};
 pub use ring::RingFeed;
 pub use stream::StreamFeed;
 
 use crate::books::{Books, Fault};
+
+/// How much of one feed is booked on the sockets' thread before the others get a turn.
+pub const TURN_WORDS: u64 = 1 << 13;
 
 pub enum Feed {
     Ring(RingFeed),
@@ -51,27 +56,17 @@ impl Feed {
         }
     }
 
+    pub fn descriptor(&self) -> BorrowedFd<'_> {
+        match self {
+            Self::Ring(feed) => feed.descriptor(),
+            Self::Stream(feed) => std::os::fd::AsFd::as_fd(feed.connection.socket()),
+        }
+    }
+
     pub fn status(&self) -> Status {
         match self {
             Self::Ring(feed) => feed.status(),
             Self::Stream(feed) => feed.status(),
         }
-    }
-}
-
-/// Books a record of a kind that both transports carry.
-fn book(books: &mut Books, record: Record) -> Result<(), Fault> {
-    match record {
-        Record::Alloc(alloc) => books.allocate(alloc),
-        Record::Free(free) => books.free(free.slot),
-        Record::Stack(stack) => books.add_stack(stack),
-        Record::Module(module) => books.add_module(module),
-        Record::Status(_) | Record::Goodbye { .. } => Err(Fault::Corrupt),
-    }
-}
-
-impl From<heapd_wire::Corrupt> for Fault {
-    fn from(_: heapd_wire::Corrupt) -> Self {
-        Self::Corrupt
     }
 }

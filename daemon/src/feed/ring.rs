@@ -1,11 +1,12 @@
 //! Records that come through shared memory.
 
+use std::os::fd::{AsFd, BorrowedFd};
 use std::time::{Duration, Instant};
 
-use heapd_wire::record::{Record, Status};
+use heapd_wire::record::Status;
 use heapd_wire::ring::Reader;
 
-use super::{Closing, Memory, book};
+use super::{Closing, Memory};
 use crate::accounts::Charge;
 use crate::books::{Books, Fault};
 
@@ -21,11 +22,30 @@ pub struct RingFeed {
     next_search: Instant,
     /// Pages that we are the first to touch count as ours.
     touched_bytes: Charge,
+    /// An earlier daemon may have booked some of the frees that the next search finds.
+    is_resuming: bool,
 }
 
 impl RingFeed {
     pub fn new(memory: Memory, touched_bytes: Charge) -> Self {
-        Self { memory, reader: Reader::default(), settled: 0, next_search: Instant::now(), touched_bytes }
+        Self {
+            memory,
+            reader: Reader::default(),
+            settled: 0,
+            next_search: Instant::now(),
+            touched_bytes,
+            is_resuming: false,
+        }
+    }
+
+    pub fn resume(memory: Memory, touched_bytes: Charge) -> Self {
+        memory.shared().slots().defer_collected();
+        let reader = memory.shared().ring().map(Reader::resume).unwrap_or_default();
+        Self { reader, is_resuming: true, ..Self::new(memory, touched_bytes) }
+    }
+
+    pub fn descriptor(&self) -> BorrowedFd<'_> {
+        self.memory.file.as_fd()
     }
 
     pub fn drain(&mut self, books: &mut Books, budget_words: u64) -> Result<u64, Fault> {
@@ -47,10 +67,10 @@ impl RingFeed {
         self.read(books, u64::MAX)?;
         let slots = self.memory.shared().slots();
         for slot in deferred {
-            books.free(slot)?;
+            books.free(slot, None).or_else(|fault| self.is_resuming.then_some(()).ok_or(fault))?;
             slots.release(slot);
         }
-        self.settled = setbacks;
+        (self.settled, self.is_resuming) = (setbacks, false);
         self.next_search = Instant::now() + (began.elapsed() * REST_FACTOR).max(MIN_REST);
         Ok(())
     }
@@ -70,7 +90,7 @@ impl RingFeed {
 
     fn read(&mut self, books: &mut Books, budget_words: u64) -> Result<u64, Fault> {
         let ring = self.memory.shared().ring().ok_or(Fault::Corrupt)?;
-        let words = self.reader.drain(ring, budget_words, |words| book(books, Record::decode(words)?))?;
+        let words = self.reader.drain(ring, budget_words, |at, words| books.enter(Some(at), words))?;
         if words > 0 {
             self.charge_pages()?;
         }

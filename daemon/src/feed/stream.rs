@@ -6,16 +6,16 @@ use std::sync::Arc;
 
 use heapd_wire::record::{self, Record, Status};
 
-use super::{Closing, book};
-use crate::books::{Books, Fault};
-use crate::peer::Connection;
+use super::Closing;
+use crate::books::{Books, Fault, Journal, Note};
+use crate::peer::{Connection, Received};
 
 /// More than a socket's buffer can hold, so that a host which never pauses cannot hold up a dump.
 const CATCH_UP_WORDS: u64 = 2 << 20;
 const CHUNK_BYTES: usize = 16 << 10;
 
 pub struct StreamFeed {
-    connection: Arc<Connection>,
+    pub connection: Arc<Connection>,
     /// The start of a record whose end has not arrived.
     pending: Vec<u8>,
     status: Status,
@@ -35,13 +35,24 @@ impl StreamFeed {
         }
     }
 
+    /// If the last daemon died with bytes in its hands, there is no telling where the next record begins.
+    pub fn resume(connection: Arc<Connection>, journal: &Journal) -> Self {
+        let mut feed = Self::new(connection);
+        feed.closed = journal.get(Note::IsTorn) != 0;
+        if let Ok(Record::Status(status)) = Record::decode(&journal.status()) {
+            feed.status = status;
+        }
+        feed
+    }
+
     /// Returns fewer than `budget_words` only if the socket is empty or closed.
     pub fn drain(&mut self, books: &mut Books, budget_words: u64) -> Result<u64, Fault> {
         let (mut chunk, mut bytes) = ([0; CHUNK_BYTES], 0);
+        books.journal.iter().for_each(|journal| journal.set(Note::IsTorn, 1));
         while !self.closed && bytes / 8 < budget_words {
             match self.connection.receive(&mut chunk) {
-                Ok((_, sent)) if !sent.0.is_empty() => return Err(Fault::Corrupt),
-                Ok((length @ 1.., _)) => {
+                Ok(received) if !received.descriptors.0.is_empty() => return Err(Fault::Corrupt),
+                Ok(Received { bytes: length @ 1.., .. }) => {
                     bytes += length as u64;
                     self.pending.extend(&chunk[..length]);
                     self.book_pending(books)?;
@@ -49,6 +60,10 @@ impl StreamFeed {
                 Err(error) if error.kind() == ErrorKind::WouldBlock => break,
                 _ => self.closed = true,
             }
+        }
+        if let Some(journal) = &books.journal {
+            journal.set_status(self.status.encode());
+            journal.set(Note::IsTorn, (!self.pending.is_empty()).into());
         }
         Ok(bytes / 8)
     }
@@ -76,7 +91,7 @@ impl StreamFeed {
                 Record::Status(status) => self.status = self.status.latest(status),
                 Record::Goodbye { detached: true } => self.closing = Closing::Detached,
                 Record::Goodbye { .. } => self.closing = Closing::Complete,
-                record => book(books, record)?,
+                _ => books.enter(None, words)?,
             }
         }
         self.pending.drain(..8 * (words.len() - rest.len()));

@@ -10,7 +10,6 @@
 mod allocators;
 mod demangle;
 mod elf;
-mod framing;
 mod helper;
 mod locate;
 mod names;
@@ -20,7 +19,7 @@ mod worker;
 
 pub(crate) use helper::Helpers;
 pub(crate) use names::Names;
-pub use serve::serve_if_asked;
+pub(crate) use serve::serve_if_asked;
 pub(crate) use worker::{Worker, Workers};
 
 /// The only argument of a process that is to be a symbolizer.

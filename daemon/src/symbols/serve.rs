@@ -18,7 +18,8 @@ use nix::unistd::{self, Gid, Uid};
 use super::elf::{Elf, FileId};
 use super::locate::Search;
 use super::table::Table;
-use super::{SYMBOLIZER_ARGUMENT, allocators, framing};
+use super::{SYMBOLIZER_ARGUMENT, allocators};
+use crate::framing;
 
 const MAX_MEMORY_BYTES: u64 = 4 << 30;
 /// How many modules stay parsed.

@@ -33,8 +33,7 @@ impl Ps {
                 hidden += 1;
                 continue;
             }
-            let is_flawed =
-                health::warnings(&health).iter().any(|warning| warning != health::NOTHING_SAMPLED);
+            let is_flawed = health::faults(&health).next().is_some();
             is_any_flawed |= is_flawed;
             let user = User::from_uid(entry.uid.into()).ok().flatten();
             let row = [

@@ -40,7 +40,7 @@ impl Run {
         preload(command.args(arguments), &session, self.interval)?;
         let child = launcher.spawn(&mut command).map_err(|error| Unfit::from_spawn(program, error))?;
         let pid = child.id();
-        let (status, mut outcome) = session.record(|| launcher.wait(child));
+        let (status, mut outcome) = session.record(|_| launcher.wait(child));
         drop(launcher);
 
         let status = status?;

@@ -53,12 +53,13 @@ impl Builder {
         let label =
             proto::Label { key: self.string("pid"), str: self.string(process.pid.to_string()), num: 0 };
         for sample in process.samples.iter().filter(|sample| sample.totals != Totals::default()) {
-            let totals = sample.totals;
-            let values =
-                [totals.allocated_blocks, totals.allocated_bytes, totals.live_blocks(), totals.live_bytes()];
+            let Totals { allocated_blocks, allocated_bytes, freed_blocks, freed_bytes, .. } = sample.totals;
+            let [blocks, bytes, freed_blocks, freed_bytes] =
+                [allocated_blocks, allocated_bytes, freed_blocks, freed_bytes]
+                    .map(|it| it.try_into().unwrap_or(i64::MAX));
             self.profile.sample.push(proto::Sample {
                 location_id: sample.frames.iter().map(|&frame| locations[frame as usize]).collect(),
-                value: values.map(|value| value.try_into().unwrap_or(i64::MAX)).into(),
+                value: vec![blocks, bytes, blocks - freed_blocks, bytes - freed_bytes],
                 label: vec![label],
             });
         }

@@ -4,16 +4,19 @@
 //! never fall, and a stack whose blocks are all freed reads exactly zero. Memory follows the live
 //! samples and the distinct stacks, not the time.
 
+mod journal;
+
 use std::sync::Arc;
 
 use foldhash::HashMap;
 use heapd_profile::health::Health;
 use heapd_profile::{Sample, Totals};
-use heapd_wire::record::{self, Alloc, Frame, Module, StackEnd};
+use heapd_wire::record::{self, Alloc, Frame, Free, Module, Record, StackEnd};
 use heapd_wire::sampling::{MAX_INTERVAL_BYTES, blocks_per_sample, bytes_per_sample};
 use indexmap::{IndexMap, IndexSet};
 
 pub use crate::accounts::Charge;
+pub(crate) use journal::{Journal, Note};
 
 /// No allocator can hand out more than an address space.
 const MAX_BLOCK_BYTES: u64 = 1 << 57;
@@ -85,12 +88,14 @@ struct Live {
 }
 
 pub struct Books {
+    pub(crate) journal: Option<Journal>,
     modules: IndexMap<u16, Arc<Module>, foldhash::fast::RandomState>,
     places: IndexSet<Place, foldhash::fast::RandomState>,
     stacks: Vec<Stack>,
     by_hash: HashMap<u64, u32>,
     /// By slot.
     live: Vec<Live>,
+    live_bytes: u64,
     slot_count: usize,
     max_stacks: u32,
     has_overflowed: bool,
@@ -105,6 +110,8 @@ impl Books {
             stacks: Vec::new(),
             by_hash: HashMap::default(),
             live: Vec::new(),
+            live_bytes: 0,
+            journal: None,
             slot_count,
             max_stacks,
             has_overflowed: false,
@@ -115,7 +122,28 @@ impl Books {
         books
     }
 
-    pub fn add_module(&mut self, module: Module) -> Result<(), Fault> {
+    /// Books a record of a kind that both transports carry. `position` is its place in the ring.
+    pub fn enter(&mut self, position: Option<u64>, words: &[u64]) -> Result<(), Fault> {
+        let has_booked =
+            |slot| self.journal.as_ref().zip(position).is_some_and(|(it, at)| it.has_booked(slot, at));
+        let known = (self.modules.len(), self.stacks.len());
+        match Record::decode(words)? {
+            Record::Alloc(Alloc { slot, .. }) | Record::Free(Free { slot, .. }) if has_booked(slot) => {
+                return Ok(());
+            }
+            Record::Alloc(alloc) => return self.allocate(alloc, position),
+            Record::Free(free) => return self.free(free.slot, position),
+            Record::Stack(stack) => self.add_stack(stack)?,
+            Record::Module(module) => self.add_module(module)?,
+            Record::Status(_) | Record::Goodbye { .. } => return Err(Fault::Corrupt),
+        }
+        let Some(journal) = &self.journal else { return Ok(()) };
+        journal.set(Note::HasOverflowed, self.has_overflowed.into());
+        let is_new = known != (self.modules.len(), self.stacks.len());
+        if is_new { journal.append(words).map_err(|_| Fault::OverLimit) } else { Ok(()) }
+    }
+
+    fn add_module(&mut self, module: Module) -> Result<(), Fault> {
         if !self.modules.contains_key(&module.id) {
             self.charge(STACK_BYTES + module.path.len() as u64)?;
             self.modules.insert(module.id, Arc::new(module));
@@ -137,7 +165,8 @@ impl Books {
             }
         }
         let bytes = STACK_BYTES + 4 * stack.frames.len() as u64 + FRAME_BYTES * new_places;
-        if self.by_hash.len() >= self.max_stacks as usize || !self.memory.add_optional(bytes) {
+        if self.by_hash.len() >= self.max_stacks as usize || !self.memory.add_optional(bytes * self.copies())
+        {
             self.has_overflowed = true;
             return Ok(());
         }
@@ -148,7 +177,7 @@ impl Books {
         Ok(())
     }
 
-    pub fn allocate(&mut self, alloc: Alloc) -> Result<(), Fault> {
+    pub fn allocate(&mut self, alloc: Alloc, position: Option<u64>) -> Result<(), Fault> {
         let Alloc { slot, size_bytes, interval_bytes, .. } = alloc;
         let index = match self.by_hash.get(&alloc.stack) {
             Some(&index) => index,
@@ -172,18 +201,29 @@ impl Books {
         stack.carry = owed - live.blocks as f64;
         stack.samples += 1;
         stack.allocated.add(*live);
+        self.live_bytes = self.live_bytes.wrapping_add(live.bytes);
+        if let Some(journal) = &self.journal {
+            journal.write_slot(slot, position, *live);
+            journal.write_stack(index, stack);
+        }
         Ok(())
     }
 
-    pub fn free(&mut self, slot: u32) -> Result<(), Fault> {
+    pub fn free(&mut self, slot: u32, position: Option<u64>) -> Result<(), Fault> {
         let live = self.live.get_mut(slot as usize).filter(|live| live.blocks != 0).ok_or(Fault::Corrupt)?;
+        self.live_bytes = self.live_bytes.wrapping_sub(live.bytes);
         self.stacks[live.stack as usize].freed.add(std::mem::take(live));
+        self.journal.iter().for_each(|journal| journal.write_slot(slot, position, Live::default()));
         Ok(())
     }
 
     /// The modules after the first `known`.
     pub fn modules_after(&self, known: usize) -> impl Iterator<Item = &Arc<Module>> {
         self.modules[known..].values()
+    }
+
+    pub fn live_bytes(&self) -> u64 {
+        self.live_bytes
     }
 
     pub fn totals(&self) -> Totals {
@@ -194,6 +234,7 @@ impl Books {
     pub fn health(&self) -> Health {
         let mut health =
             Health { overflow_samples: self.stacks[OVERFLOW as usize].samples, ..Health::default() };
+        health.daemon_kills = self.journal.as_ref().map_or(0, |journal| journal.get(Note::Kills));
         for stack in &self.stacks {
             health.samples += stack.samples;
             match stack.end {
@@ -237,7 +278,11 @@ impl Books {
     }
 
     fn charge(&mut self, bytes: u64) -> Result<(), Fault> {
-        if self.memory.add(bytes) { Ok(()) } else { Err(Fault::OverLimit) }
+        if self.memory.add(bytes * self.copies()) { Ok(()) } else { Err(Fault::OverLimit) }
+    }
+
+    fn copies(&self) -> u64 {
+        1 + u64::from(self.journal.is_some())
     }
 }
 
@@ -251,5 +296,11 @@ impl Stack {
             allocated_variance: self.allocated.variance as f64,
             live_variance: (self.allocated.variance - self.freed.variance) as f64,
         }
+    }
+}
+
+impl From<heapd_wire::Corrupt> for Fault {
+    fn from(_: heapd_wire::Corrupt) -> Self {
+        Self::Corrupt
     }
 }

@@ -1,5 +1,8 @@
 //! One process image, from its hello to its last profile.
 
+mod origin;
+mod restart;
+
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
@@ -12,29 +15,32 @@ use heapd_wire::hello::Hello;
 use heapd_wire::record::Status;
 use parking_lot::Mutex;
 
+pub use origin::Origin;
+
 use crate::accounts::Charge;
 use crate::books::{Books, Fault};
 use crate::clock;
 use crate::feed::{Closing, Feed};
-use crate::peer::Peer;
+use crate::peer::{Connection, PF_EXITING, Peer};
 use crate::symbols::{Helpers, Names, Worker};
 
 /// How long after its socket closes a living process may still turn out to have called exec.
 const EXEC_GRACE: Duration = Duration::from_secs(1);
-/// In the flags of `/proc/PID/stat`.
-const PF_EXITING: u32 = 4;
 
 pub struct Recording {
     pub id: u64,
     pub peer: Peer,
     pub hello: Hello,
+    pub is_attached: bool,
     pub worker: Worker,
-    began: Clock,
+    began_monotonic_ns: u64,
     ledger: Mutex<Ledger>,
     names: Names,
     /// The process has gone on to another image, and that one is recorded too.
     replaced: AtomicBool,
     succeeded: AtomicBool,
+    /// systemd has its feed and its journal.
+    is_kept: AtomicBool,
     _seat: Charge,
 }
 
@@ -54,26 +60,18 @@ struct End {
     status: Status,
 }
 
-/// What a recording is made from.
-pub struct Parts {
-    pub peer: Peer,
-    pub hello: Hello,
-    pub books: Books,
-    pub feed: Feed,
-    pub worker: Worker,
-    pub seat: Charge,
-}
-
 impl Recording {
-    pub fn new(id: u64, parts: Parts) -> Arc<Self> {
-        let Parts { peer, hello, books, feed, worker, seat } = parts;
+    pub fn new(id: u64, origin: Origin, books: Books, feed: Feed, worker: Worker, seat: Charge) -> Arc<Self> {
+        let Origin { peer, hello, is_attached, began_monotonic_ns } = origin;
         Arc::new(Self {
             id,
             names: Names::new(id, peer.clone()),
             peer,
             hello,
             worker,
-            began: clock::now(),
+            is_attached,
+            began_monotonic_ns,
+            is_kept: AtomicBool::new(false),
             ledger: Mutex::new(Ledger { books, feed: Some(feed), end: None, pinned_modules: 0 }),
             replaced: AtomicBool::new(false),
             succeeded: AtomicBool::new(false),
@@ -87,6 +85,21 @@ impl Recording {
 
     pub fn uid(&self) -> u32 {
         self.peer.rights.uid
+    }
+
+    pub fn age(&self) -> Duration {
+        Duration::from_nanos(clock::now().monotonic_ns - self.began_monotonic_ns)
+    }
+
+    /// As far as it is booked.
+    pub fn live_bytes(&self) -> u64 {
+        self.ledger.lock().books.live_bytes()
+    }
+
+    /// The socket that its records come over, if they do.
+    pub fn stream(&self) -> Option<Arc<Connection>> {
+        let Some(Feed::Stream(feed)) = &self.ledger.lock().feed else { return None };
+        Some(feed.connection.clone())
     }
 
     /// Books about `budget_words`, and returns how many it was. Returns `None` once the feed has closed.
@@ -115,6 +128,13 @@ impl Recording {
             Closing::Detached => State::Detached,
             Closing::Unexplained => State::Disconnected,
         });
+    }
+
+    /// Ends the recording from our side. The host stops sampling.
+    pub fn stop(self: &Arc<Self>) {
+        let mut ledger = self.ledger.lock();
+        self.feed_books(&mut ledger, Feed::catch_up);
+        ledger.end(State::Detached);
     }
 
     pub fn mark_succeeded(&self) {
@@ -152,7 +172,7 @@ impl Recording {
             cmdline: self.cmdline(),
             live_bytes: totals.live_bytes(),
             allocated_bytes: totals.allocated_bytes,
-            duration_ns: time.monotonic_ns - self.began.monotonic_ns,
+            duration_ns: time.monotonic_ns - self.began_monotonic_ns,
             health: Some(health),
         }
     }
@@ -175,7 +195,7 @@ impl Recording {
             uid: self.uid(),
             cmdline: self.cmdline(),
             time,
-            duration_ns: time.monotonic_ns - self.began.monotonic_ns,
+            duration_ns: time.monotonic_ns - self.began_monotonic_ns,
             health,
             modules,
             frames,
@@ -211,6 +231,7 @@ impl Recording {
         let is_replaced = self.replaced.load(Relaxed) && matches!(state, State::Ended | State::Disconnected);
         let coverage = match self.hello {
             Hello { forked: true, .. } => Coverage::FromFork,
+            _ if self.is_attached => Coverage::FromAttach,
             Hello { from_start: true, .. } => Coverage::FromStart,
             _ => Coverage::Late,
         };

@@ -1,4 +1,4 @@
-//! Messages between the daemon and a symbolizer, each after its length.
+//! Messages between the daemon and a helper process, each after its length.
 
 use std::io::{self, Read, Write};
 

@@ -1,0 +1,99 @@
+//! Puts the shim into a running process, and takes its hooks out again.
+//!
+//! The work is done by an *injector*: a process of its own, in a group of its own, so that it finishes
+//! even if whoever asked for it is killed. It has that caller's rights. It checks the [`target`], finds
+//! one thread at a [`safe`] place, and has that thread make a [`call`]. The others run on all the while.
+
+mod call;
+mod elf;
+mod injector;
+mod safe;
+mod seccomp;
+mod select;
+mod target;
+mod tracee;
+mod x86_64;
+
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::CommandExt;
+use std::path::Path;
+use std::process::{Command, Stdio};
+use std::time::Duration;
+
+use heapd_protos::attach::{Outcome, Task};
+use nix::poll::{PollFd, PollFlags, PollTimeout};
+
+pub(crate) use injector::serve_if_asked;
+pub use select::{Candidate, Pattern, candidates};
+
+use crate::{framing, peer};
+
+/// The only argument of a process that is to be an injector. Its stdin is the socket to its caller.
+const INJECTOR_ARGUMENT: &str = "--be-injector";
+
+#[derive(Debug, thiserror::Error)]
+#[error("cannot {} {pid}: {reason}", if *.is_attach { "attach to" } else { "detach from" })]
+pub struct AttachError {
+    pid: u32,
+    is_attach: bool,
+    /// The cause and the fix.
+    reason: String,
+}
+
+pub struct Attached {
+    /// For a daemon to adopt. The process's hello is waiting in it.
+    pub line: OwnedFd,
+    /// The longest that a thread was kept from its own work.
+    pub held: Duration,
+}
+
+/// `service` is a socket at which systemd starts injectors. Without one, the injector is our child.
+pub fn attach(pid: u32, interval_bytes: u64, service: Option<&Path>) -> Result<Attached, AttachError> {
+    let (held, line) = ask(Task { pid, interval_bytes }, service)?;
+    let reason = "its descriptor did not arrive; raise our limit on open files".into();
+    Ok(Attached { line: line.ok_or(AttachError { pid, is_attach: true, reason })?, held })
+}
+
+pub fn detach(pid: u32) -> Result<Duration, AttachError> {
+    Ok(ask(Task { pid, interval_bytes: 0 }, None)?.0)
+}
+
+fn ask(task: Task, service: Option<&Path>) -> Result<(Duration, Option<OwnedFd>), AttachError> {
+    let answer = match service {
+        Some(path) => UnixStream::connect(path).and_then(|injector| converse(&injector, task)),
+        None => converse_with_child(task),
+    };
+    let reason = match answer {
+        Ok((outcome, line)) if outcome.error.is_empty() => return Ok((Duration::from_nanos(outcome.held_ns), line)),
+        Ok((outcome, _)) => outcome.error,
+        Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => {
+            "the injector was killed or ran out of time, and the process finishes the step by itself; try again"
+                .into()
+        }
+        Err(error) => format!("the injector cannot be reached: {error}; try again"),
+    };
+    Err(AttachError { pid: task.pid, is_attach: task.interval_bytes > 0, reason })
+}
+
+fn converse_with_child(task: Task) -> io::Result<(Outcome, Option<OwnedFd>)> {
+    let (ours, theirs) = UnixStream::pair()?;
+    // Under our name, `pkill heapctl` would kill it too.
+    let mut child = (Command::new("/proc/self/exe").arg0("injector").arg(INJECTOR_ARGUMENT).env_clear())
+        .process_group(0)
+        .stdin(OwnedFd::from(theirs))
+        .stdout(Stdio::null())
+        .stderr(Stdio::null())
+        .spawn()?;
+    let answer = converse(&ours, task);
+    let _ = child.wait();
+    answer
+}
+
+fn converse(injector: &UnixStream, task: Task) -> io::Result<(Outcome, Option<OwnedFd>)> {
+    framing::send(injector, &task)?;
+    nix::poll::poll(&mut [PollFd::new(injector.as_fd(), PollFlags::POLLIN)], PollTimeout::NONE)?;
+    let line = peer::receive(injector, &mut [0])?.descriptors.0.pop();
+    Ok((framing::receive(injector)?, line))
+}

@@ -1,0 +1,58 @@
+//! The figures that Prometheus scrapes. `docs/fleet.md` lists them.
+
+use heapd_profile::health::{self, Health};
+use heapd_profile::text;
+use heapd_protos::control::Entry;
+use prometheus::{GaugeVec, IntCounterVec, IntGauge, Opts, Registry, TEXT_FORMAT, TextEncoder};
+
+use super::{Response, respond};
+
+/// Name, help and value. One whose name ends in `_total` is a counter.
+type Metric = (&'static str, &'static str, fn(&Entry, &Health) -> u64);
+
+const PER_PROCESS: [Metric; 6] = [
+    ("heapd_live_bytes", "Estimated bytes allocated and not freed.", |entry, _| entry.live_bytes),
+    ("heapd_allocated_bytes_total", "Estimated bytes allocated.", |entry, _| entry.allocated_bytes),
+    ("heapd_samples_total", "Allocations sampled.", |_, health| health.samples),
+    ("heapd_dropped_samples_total", "Samples that found no room.", |_, health| health.dropped_samples),
+    ("heapd_interval_bytes", "Mean bytes between samples.", |_, health| health.interval_bytes),
+    ("heapd_warnings", "Reasons to doubt the totals.", |_, health| health::faults(health).count() as u64),
+];
+
+/// With the sizes of the saved profiles it is the daemon's page. Without, it is one target's, whose labels
+/// come from discovery.
+pub fn page(entries: &[Entry], saved_bytes: Option<Vec<u64>>) -> Response {
+    let registry = collect(entries, saved_bytes).expect("the names are constant and distinct");
+    respond(
+        &[("content-type", TEXT_FORMAT)],
+        TextEncoder::new().encode_to_string(&registry.gather()).unwrap_or_default(),
+    )
+}
+
+fn collect(entries: &[Entry], saved_bytes: Option<Vec<u64>>) -> prometheus::Result<Registry> {
+    let registry = Registry::new();
+    let names = &["pid", "service_name"][..if saved_bytes.is_some() { 2 } else { 0 }];
+    for (name, help, value) in PER_PROCESS {
+        let counters = IntCounterVec::new(Opts::new(name, help), names)?;
+        let gauges = GaugeVec::new(Opts::new(name, help), names)?;
+        for (entry, health) in entries.iter().filter_map(|entry| Some((entry, entry.health.as_ref()?))) {
+            let labels = &[entry.pid.to_string(), text::program_name(&entry.cmdline).into()][..names.len()];
+            counters.with_label_values(labels).inc_by(value(entry, health));
+            gauges.with_label_values(labels).set(value(entry, health) as f64);
+        }
+        registry.register(if name.ends_with("_total") { Box::new(counters) } else { Box::new(gauges) })?;
+    }
+    let daemons = saved_bytes.iter().flat_map(|saved| {
+        [
+            ("heapd_processes", "Processes being recorded.", entries.len() as u64),
+            ("heapd_saved_profiles", "Profiles in the state directory.", saved.len() as u64),
+            ("heapd_saved_bytes", "Their size.", saved.iter().sum()),
+        ]
+    });
+    for (name, help, value) in daemons {
+        let gauge = IntGauge::new(name, help)?;
+        gauge.set(value as i64);
+        registry.register(Box::new(gauge))?;
+    }
+    Ok(registry)
+}

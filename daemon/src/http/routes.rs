@@ -1,0 +1,155 @@
+//! What each path answers. The profiles follow the conventions of Go's `net/http/pprof`.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use heapd_profile::pprof::{self, View};
+use heapd_profile::{Process, perfetto, text};
+use heapd_protos::control::Entry;
+use hyper::http::uri::Authority;
+use hyper::{StatusCode, Uri};
+use serde_json::json;
+
+use super::{Failure, Response, metrics, respond};
+use crate::catalog::{self, Found};
+use crate::door::Door;
+use crate::peer::Peer;
+
+pub const MAX_DELTA: Duration = Duration::from_secs(3600);
+const PATHS: &str =
+    "/targets, /metrics, /pid/PID/metrics, /pid/PID/debug/pprof/heap or /pid/PID/debug/pprof/allocs";
+
+pub async fn route(door: Arc<Door>, uri: &Uri, host: Authority) -> Result<Response, Failure> {
+    let not_found = || (StatusCode::NOT_FOUND, format!("there is no such page; try {PATHS}"));
+    let pid = |text: &str| text.parse::<u32>().map_err(|_| not_found());
+    match uri.path().split('/').filter(|part| !part.is_empty()).collect::<Vec<_>>()[..] {
+        ["targets"] => Ok(targets(&running(door, None).await?, &host)),
+        ["metrics"] => {
+            let entries = running(door.clone(), None).await?;
+            let saved = catalog::saved(&door.registry, &Peer::root());
+            Ok(metrics::page(&entries, Some(saved.iter().map(|saved| saved.bytes).collect())))
+        }
+        ["pid", number, "metrics"] => match &running(door, Some(pid(number)?)).await?[..] {
+            [] => Err((
+                StatusCode::NOT_FOUND,
+                "that process is not being recorded; /targets lists those that are".into(),
+            )),
+            entries => Ok(metrics::page(entries, None)),
+        },
+        ["pid", number, "debug", "pprof", "heap"] => {
+            profile(door, pid(number)?, View::Heap, delta(uri)?).await
+        }
+        ["pid", number, "debug", "pprof", "allocs"] => {
+            profile(door, pid(number)?, View::Allocs, delta(uri)?).await
+        }
+        _ => Err(not_found()),
+    }
+}
+
+/// The newest recording of each pid that is still going on.
+async fn running(door: Arc<Door>, pid: Option<u32>) -> Result<Vec<Entry>, Failure> {
+    blocking(move || {
+        let recordings =
+            door.registry.recordings().into_iter().filter(|it| pid.is_none_or(|pid| pid == it.pid()));
+        let by_pid: std::collections::BTreeMap<u32, _> = recordings.map(|it| (it.pid(), it)).collect();
+        by_pid
+            .values()
+            .inspect(|it| it.check_host())
+            .filter(|it| it.is_running())
+            .map(|it| it.entry())
+            .collect()
+    })
+    .await
+}
+
+/// In the form of Prometheus's HTTP service discovery.
+fn targets(entries: &[Entry], host: &Authority) -> Response {
+    let group = |entry: &Entry| {
+        let (pid, name) = (entry.pid, text::program_name(&entry.cmdline));
+        let labels = json!({
+            "__metrics_path__": format!("/pid/{pid}/metrics"),
+            "__profile_path_prefix__": format!("/pid/{pid}"),
+            "pid": pid.to_string(),
+            "uid": entry.uid.to_string(),
+            "service_name": name,
+        });
+        json!({ "targets": [host.as_str()], "labels": labels })
+    };
+    respond(
+        &[("content-type", "application/json")],
+        entries.iter().map(group).collect::<serde_json::Value>().to_string(),
+    )
+}
+
+/// How long to wait between the two profiles of a difference, if one is asked for.
+fn delta(uri: &Uri) -> Result<Option<Duration>, Failure> {
+    let mut delta = None;
+    for (name, value) in form_urlencoded::parse(uri.query().unwrap_or("").as_bytes()) {
+        let seconds =
+            value.parse().map(Duration::from_secs).ok().filter(|it| !it.is_zero() && *it <= MAX_DELTA);
+        let mistake = match &*name {
+            "seconds" if seconds.is_none() && !value.is_empty() => {
+                "seconds is not understood; write a whole number from 1 to 3600"
+            }
+            "debug" if !["", "0"].contains(&&*value) => {
+                "there is no text form; leave out debug, and use `go tool pprof -raw`"
+            }
+            _ => {
+                delta = seconds.filter(|_| name == "seconds").or(delta);
+                continue;
+            }
+        };
+        return Err((StatusCode::BAD_REQUEST, mistake.into()));
+    }
+    Ok(delta)
+}
+
+async fn profile(
+    door: Arc<Door>,
+    pid: u32,
+    view: View,
+    delta: Option<Duration>,
+) -> Result<Response, Failure> {
+    let not_found = |reason| (StatusCode::NOT_FOUND, reason);
+    let registry = door.registry.clone();
+    let found = blocking(move || {
+        door.review();
+        catalog::newest(&door.registry, &Peer::root(), pid)
+    });
+    let process: Process = match (found.await?.map_err(not_found)?, delta) {
+        (Found::Recording(recording), delta) => {
+            let snapshot =
+                async || catalog::with_snapshot(recording.clone(), |process| process).await.map_err(failed);
+            let first = snapshot().await?;
+            match delta {
+                Some(delta) => {
+                    tokio::time::sleep(delta).await;
+                    let second = snapshot().await?;
+                    blocking(move || second.since(&first)).await?
+                }
+                None => first,
+            }
+        }
+        (_, Some(_)) => {
+            return Err(not_found(format!("process {pid} has ended; leave out seconds for its last profile")));
+        }
+        (found, None) => {
+            let trace = found.trace(registry).await.map_err(not_found)?;
+            blocking(move || perfetto::read(&trace)).await?.map_err(failed)?.remove(0)
+        }
+    };
+    let mut body = Vec::new();
+    let body =
+        blocking(move || pprof::write(&[process], view, &mut body).map(|()| body)).await?.map_err(failed)?;
+    let file =
+        if view == View::Heap { "attachment; filename=\"heap\"" } else { "attachment; filename=\"allocs\"" };
+    Ok(respond(&[("content-type", "application/octet-stream"), ("content-disposition", file)], body))
+}
+
+async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> Result<T, Failure> {
+    tokio::task::spawn_blocking(work).await.map_err(failed)
+}
+
+fn failed(error: impl ToString) -> Failure {
+    (StatusCode::INTERNAL_SERVER_ERROR, error.to_string())
+}

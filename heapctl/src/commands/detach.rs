@@ -1,0 +1,34 @@
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use anyhow::{Result, anyhow};
+use heapd_daemon::attach;
+
+use crate::client::Client;
+use crate::targets::{self, Targets};
+
+/// Stop profiling processes; heapd keeps their last profiles
+#[derive(clap::Args)]
+pub struct Detach {
+    #[command(flatten)]
+    targets: Targets,
+    #[command(flatten)]
+    client: Client,
+}
+
+impl Detach {
+    pub fn run(self) -> Result<ExitCode> {
+        let (pids, recorded) = (self.targets.pids()?, self.client.running().unwrap_or_default());
+        let (_, is_all) = targets::for_each(&pids, |pid| {
+            let detached = attach::detach(pid);
+            // This much needs no right to trace the process, and no thread at a safe place.
+            let is_stopped = recorded.contains(&pid) && self.client.stop(pid).is_ok();
+            detached.map_err(|error| match is_stopped {
+                true => anyhow!("stopped recording {pid} and left its idle hooks in place, since we {error}"),
+                false => error.into(),
+            })?;
+            Ok(writeln!(io::stderr(), "Detached from {pid}")?)
+        });
+        Ok(crate::status(is_all))
+    }
+}
