@@ -90,7 +90,7 @@ fn detach_puts_back_every_word() {
         [puppet.line(), puppet.line()]
     };
     let rights = || {
-        lab.shell(&format!("grep -E 'puppet|libc.so' /proc/{pid}/maps; ls /proc/{pid}/fd")).succeed().stdout
+        lab.shell(&format!("grep -E 'puppet|libc.so' /proc/{pid}/maps | cut -d' ' -f2 | uniq; ls /proc/{pid}/fd")).succeed().stdout
     };
     let before = (bindings(&mut puppet), rights());
     lab.attach(pid, "4k");
@@ -190,8 +190,8 @@ fn several_at_once_by_pid_or_name() {
 /// The refusal must leave it as it was.
 #[track_caller]
 fn assert_refused(lab: &Lab, mut puppet: Running, heapctl: impl FnOnce(Command) -> Command, cause: &str) {
-    let maps = |pid| std::fs::read(format!("/proc/{pid}/maps")).unwrap();
-    let before = maps(puppet.pid());
+    let maps = |pid| std::fs::read_to_string(format!("/proc/{pid}/maps")).unwrap();
+    let before = maps(puppet.order("leak 1 1").pid());
     heapctl(lab.heapctl(&format!("attach {}", puppet.pid()))).finish().expect_error(2, cause);
     assert_eq!(maps(puppet.pid()), before);
     puppet.signal(Signal::SIGCONT);

@@ -3,6 +3,10 @@
 mod attach;
 mod attach_harm;
 mod errors;
+mod evidence;
+mod fleet;
+mod rules;
+mod systemd;
 mod formats;
 mod health;
 mod hostile;

@@ -71,6 +71,8 @@ int main(void) {
             while (a--) start_thread(spin, NULL);
         } else if (sscanf(line, "scribble %zu", &a) == 1) {
             scribble(a);
+        } else if (sscanf(line, "release %zu", &a) == 1) {
+            while (a-- && held) free(blocks[--held]);
         } else if (sscanf(line, "touch %zu", &a) == 1) {
             puppet_leak(1, a);
             memset(blocks[held - 1], 1, a);

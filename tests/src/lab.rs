@@ -142,10 +142,16 @@ impl Lab {
     }
 
     pub fn heapd_with(&self, config: &str) -> Running {
-        self.write("heapd.toml", config);
-        let mut heapd = self.command(self.binary("heapd")).args(["--config", "heapd.toml"]).start();
+        let mut heapd = self.heapd_command(config).start();
         heapd.await_log("listening");
         heapd
+    }
+
+    pub fn heapd_command(&self, config: &str) -> Command {
+        self.write("heapd.toml", config);
+        let mut command = self.command(self.binary("heapd"));
+        command.args(["--config", "heapd.toml"]);
+        command
     }
 
     pub fn preloaded(&self, program: &str, interval: &str, transport: &str) -> Command {

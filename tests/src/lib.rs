@@ -22,7 +22,7 @@ pub fn asset(path: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join(path)
 }
 
-fn target_dir() -> PathBuf {
+pub fn target_dir() -> PathBuf {
     let test = std::env::current_exe().unwrap();
     test.ancestors().nth(3).expect("tests lie in TARGET/PROFILE/deps").into()
 }
@@ -45,6 +45,19 @@ pub fn has_root() -> bool {
 #[track_caller]
 pub fn assert_has(text: &str, part: &str) {
     assert!(text.contains(part), "expected {part:?} in:\n{text}");
+}
+
+/// For what gives no sign when it happens. It fails if that takes as long as only a hang does.
+#[track_caller]
+pub fn poll<T>(mut look: impl FnMut() -> Option<T>) -> T {
+    let began = std::time::Instant::now();
+    loop {
+        if let Some(found) = look() {
+            return found;
+        }
+        assert!(began.elapsed() < process::DEADLINE, "it never happened");
+        std::thread::sleep(std::time::Duration::from_millis(50));
+    }
 }
 
 pub fn only_child(pid: u32) -> u32 {

@@ -1,4 +1,4 @@
-//! Go's pprof and Perfetto's importer.
+//! Go's pprof, Perfetto's importer and Prometheus.
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -13,6 +13,10 @@ static READERS: LazyLock<PathBuf> = LazyLock::new(|| {
     Command::new(asset("readers/setup")).arg(&dir).succeed();
     dir
 });
+
+pub fn path(tool: &str) -> PathBuf {
+    READERS.join(tool)
+}
 
 /// Its output. It must have no complaint.
 #[track_caller]

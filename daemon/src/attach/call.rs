@@ -129,7 +129,7 @@ impl<'a> Call<'a> {
                 offset if offset == stub::report_marker() && registers.is_entering() => {
                     result = report(target, block)
                 }
-                _ if registers.result() == -i64::from(libc::ENOTDIR) => {
+                _ if registers.result() < 0 && !registers.is_entering() => {
                     // If this fails, so does `dlopen`, and the report says why.
                     let _ = self.supply_library(target, tracee, registers, block);
                 }

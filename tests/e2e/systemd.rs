@@ -1,0 +1,150 @@
+//! The units under a real systemd, in a throwaway Debian.
+
+use std::process::Command;
+
+use heapd_tests::{Lab, Launch, Running, assert_has, asset, has_root, only_child, poll};
+use nix::sys::signal::Signal;
+
+/// For every script. `puppet NAME OPTIONS…` starts a puppet as a unit, and `order NAME …` talks to it.
+const PRELUDE: &str = r#"
+    set -euo pipefail; cd /tmp
+    puppet() {
+        local name=$1; shift; mkfifo -m 666 /run/$name.in /run/$name.out
+        systemd-run -q -u "$name" "$@" sh -c "exec puppet 0<>/run/$name.in 1<>/run/$name.out"
+        read -r < /run/$name.out
+    }
+    order() { echo "${@:2}" > /run/$1.in; read -r < /run/$1.out; }
+    pid() { systemctl show -P MainPID "$1"; }
+    leaked() { heapctl dump "$(pid "$1")" -o /dev/null 2>&1 | grep -o '.*puppet_leak' | xargs; }
+    logged() { until journalctl -qu heapd -o cat | grep "$1"; do sleep 0.1; done; }
+"#;
+
+struct Machine {
+    nspawn: Option<Running>,
+    init: u32,
+    lab: Lab,
+}
+
+impl Machine {
+    fn boot() -> Self {
+        let (lab, template) = (Lab::default(), heapd_tests::target_dir().join("systemd-root"));
+        Command::new(asset("systemd-root")).arg(&template).succeed();
+        lab.build("programs/puppet.c");
+        let install = r#"cp -a "$1" root; cd root
+            install "$2"/heap{d,ctl} ../puppet usr/bin; install -m 644 "$2"/libheapshim.so usr/lib
+            cp "$3"/heapd*.{service,socket} lib/systemd/system; cp "$3"/user/* usr/lib/systemd/user
+            install -Dm 644 "$3"/heapd.toml etc/heapd/heapd.toml
+            install -Dm 644 "$3"/preload.conf etc/systemd/system/preloaded.service.d/heapd.conf"#;
+        lab.shell(install).arg(template).arg(lab.binary("")).arg(asset("../systemd")).succeed();
+        let options = "-qbD root --register=no --keep-unit --private-network --console=passive --link-journal=no";
+        // nspawn's own filter would hide every other from the injector.
+        let nspawn = lab.command("systemd-nspawn").args(options.split(' ')).env("SYSTEMD_SECCOMP", "0").start();
+        let is_up = |init: &u32| std::path::Path::new(&format!("/proc/{init}/root/run/dbus/system_bus_socket")).exists();
+        let children = format!("/proc/{0}/task/{0}/children", nspawn.pid());
+        let is_systemd = |pid: &u32| std::fs::read_to_string(format!("/proc/{pid}/comm")).is_ok_and(|name| name == "systemd\n");
+        poll(|| std::fs::read_to_string(&children).ok()?.trim().parse().ok().filter(is_systemd).filter(is_up));
+        let machine = Self { init: only_child(nspawn.pid()), nspawn: Some(nspawn), lab };
+        machine.run("systemctl is-system-running --wait || true; systemctl -q enable --now heapd");
+        machine
+    }
+
+    /// Its output.
+    #[track_caller]
+    fn run(&self, script: &str) -> String {
+        let mut command = self.lab.command("nsenter");
+        command.env_clear().env("PATH", "/usr/bin:/usr/sbin:/bin").args(["-a", "-t", &self.init.to_string()]);
+        command.args(["bash", "-c", &format!("{PRELUDE}{script}")]).succeed().stdout
+    }
+}
+
+impl Drop for Machine {
+    /// An orderly halt, so that it removes its cgroups.
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            println!("{}", self.run("journalctl -n 60 || true"));
+        }
+        self.nspawn.take().inspect(|nspawn| nspawn.signal(Signal::SIGTERM)).map(Running::finish);
+    }
+}
+
+#[test]
+fn the_service_from_its_start_through_restarts() {
+    if !has_root() {
+        return;
+    }
+    let machine = Machine::boot();
+    the_units_are_sound(&machine);
+    a_unit_is_preloaded_and_a_sandboxed_one_attached(&machine);
+    a_restart_loses_nothing(&machine);
+    a_kill_loses_no_live_block(&machine);
+    a_user_has_a_daemon_of_their_own(&machine);
+}
+
+fn the_units_are_sound(machine: &Machine) {
+    assert_eq!(machine.run("systemd-analyze verify /lib/systemd/system/heapd* 2>&1"), "");
+    let exposure = machine.run("systemd-analyze security heapd.service | tail -n 1");
+    println!("{exposure}");
+    assert_has(&exposure, " OK ");
+    assert_has(&machine.run("logged listening; journalctl -qu heapd -o json"), "\"_TRANSPORT\":\"journal\"");
+    assert_eq!(machine.run("cp /etc/heapd/heapd.toml .; echo oops > /etc/heapd/heapd.toml; systemctl reload heapd || systemctl is-active heapd; cp heapd.toml /etc/heapd"), "active\n");
+}
+
+fn a_unit_is_preloaded_and_a_sandboxed_one_attached(machine: &Machine) {
+    let script = r#"
+        puppet preloaded -p User=nobody
+        puppet streamed -E LD_PRELOAD=libheapshim.so -E HEAPSHIM_TRANSPORT=socket
+        sandbox='-p User=nobody -p SystemCallFilter=@system-service -p MemoryDenyWriteExecute=yes -p PrivateTmp=yes -p RestrictAddressFamilies=AF_INET'
+        puppet ruled $sandbox; puppet by-hand $sandbox; puppet strict -p 'SystemCallFilter=~@ipc'
+        heapctl attach --unit by-hand
+        heapctl attach --unit strict 2>&1 | grep -o 'could kill it' || true
+        printf '[[rules]]\nunit = "ruled"\n' >> /etc/heapd/heapd.toml; systemctl reload heapd; logged 'by rule' > /dev/null
+        for unit in preloaded streamed ruled by-hand; do
+            order $unit leak 4 1048576; order $unit free; order $unit leak 3 1048576; leaked $unit
+        done; order strict free"#;
+    assert_eq!(machine.run(script), format!("could kill it\n{}", "3.0 MiB 7.0 MiB puppet_leak\n".repeat(4)));
+}
+
+fn a_restart_loses_nothing(machine: &Machine) {
+    let script = r#"
+        puppet brief -E LD_PRELOAD=libheapshim.so; order brief leak 2 1048576; brief=$(pid brief); systemctl stop brief
+        systemctl restart heapd
+        for unit in preloaded streamed ruled by-hand; do order $unit free; order $unit leak 1 1048576; leaked $unit; done
+        echo fork 5242880 > /run/ruled.in; { read -r child; read -r; } < /run/ruled.out
+        for pid in $brief $child; do heapctl dump $pid -o /dev/null 2>&1 | grep -o '.\.0 MiB  puppet_leak'; done
+        heapctl ps --all | grep -c '!' || true"#;
+    let ended = "2.0 MiB  puppet_leak\n5.0 MiB  puppet_leak\n";
+    assert_eq!(machine.run(script), format!("{}{ended}0\n", "1.0 MiB 8.0 MiB puppet_leak\n".repeat(4)));
+}
+
+/// The kills fall in the middle of booking, and `churn` must still come out with nothing live.
+fn a_kill_loses_no_live_block(machine: &Machine) {
+    let script = r#"
+        puppet exact -E LD_PRELOAD=libheapshim.so -E HEAPSHIM_INTERVAL=1 -E HEAPSHIM_WAIT=1
+        order exact leak 1000 1024; leaked exact
+        for round in 1 2 3; do
+            echo churn 40000000000 > /run/exact.in; leaked exact > /dev/null
+            systemctl reset-failed heapd; kill -KILL "$(pid heapd)"; read -r < /run/exact.out
+            order preloaded free; order preloaded leak $round 1048576; leaked preloaded
+        done
+        heapctl dump "$(pid exact)" -o /dev/null 2>&1 | grep -o '^ *[0-9.]* \w*\|heapd was killed . times' | xargs
+        logged 'was killed; took up 5 recordings' > /dev/null
+        systemctl stop exact preloaded streamed ruled by-hand
+        until [[ $(systemctl show -P NFileDescriptorStore heapd) == 0 ]]; do sleep 0.1; done"#;
+    let output = machine.run(script);
+    let rounds = "1.0 MiB 9.0 MiB puppet_leak\n2.0 MiB 11.0 MiB puppet_leak\n3.0 MiB 14.0 MiB puppet_leak\n";
+    assert_has(&output, rounds);
+    assert_has(&output, "1000.0 KiB 4.0 KiB 0 B heapd was killed 3 times");
+}
+
+fn a_user_has_a_daemon_of_their_own(machine: &Machine) {
+    let script = r#"
+        useradd -mu 1500 user; systemctl start user@1500
+        setpriv --reuid 1500 --regid 1500 --clear-groups env HOME=/home/user XDG_RUNTIME_DIR=/run/user/1500 bash -euc '
+            systemctl -q --user enable --now heapd
+            coproc { LD_PRELOAD=libheapshim.so exec puppet; }; echo leak 6 1048576 >&${COPROC[1]}
+            read -r <&${COPROC[0]}; read -r <&${COPROC[0]}
+            systemctl --user restart heapd
+            heapctl dump $COPROC_PID -o /dev/null 2>&1 | grep -o "6.0 MiB  puppet_leak"'
+        heapctl ps | grep -c running || true"#;
+    assert_eq!(machine.run(script), "6.0 MiB  puppet_leak\n0\n");
+}
