@@ -14,8 +14,7 @@ use crate::attach::Pattern;
 pub struct Config {
     pub limits: Limits,
     pub symbols: Symbols,
-    #[serde(deserialize_with = "rules")]
-    pub rules: Vec<Rule>,
+    pub rules: Vec<toml::Spanned<Rule>>,
     pub triggers: Triggers,
     pub state: Retention,
     pub http: Http,
@@ -64,6 +63,12 @@ pub struct Rule {
     pub cgroup: Option<Pattern>,
     #[serde(default = "default_interval", deserialize_with = "interval")]
     pub interval: u64,
+}
+
+impl Rule {
+    fn matches_everything(&self) -> bool {
+        self.executable.is_none() && self.unit.is_none() && self.cgroup.is_none()
+    }
 }
 
 #[derive(Clone, Copy, Debug, Deserialize)]
@@ -135,12 +140,20 @@ impl Config {
     pub fn load(path: &Path) -> Result<Self, ConfigError> {
         let text = std::fs::read_to_string(path)
             .map_err(|reason| ConfigError::Unreadable { path: path.into(), reason })?;
-        toml::from_str(&text).map_err(|error| {
-            let before = text.bytes().take(error.span().map_or(0, |span| span.start));
-            let line = 1 + before.filter(|&byte| byte == b'\n').count();
-            let fix = if error.message().contains("; ") { "" } else { "; correct that line" };
-            ConfigError::Mistake { path: path.into(), line, mistake: format!("{}{fix}", error.message()) }
-        })
+        let mistake = |offset: usize, message: &str| {
+            let line = 1 + text.bytes().take(offset).filter(|&byte| byte == b'\n').count();
+            let fix = if message.contains("; ") { "" } else { "; correct that line" };
+            ConfigError::Mistake { path: path.into(), line, mistake: format!("{message}{fix}") }
+        };
+        let config: Self = toml::from_str(&text)
+            .map_err(|error| mistake(error.span().map_or(0, |span| span.start), error.message()))?;
+        match config.rules.iter().find(|rule| rule.get_ref().matches_everything()) {
+            Some(rule) => Err(mistake(
+                rule.span().start,
+                "this rule would match every process; give it an executable, a unit or a cgroup",
+            )),
+            None => Ok(config),
+        }
     }
 
     /// Whether anything but the default `at_exit` needs a state directory.
@@ -148,26 +161,6 @@ impl Config {
         let Triggers { every, growth_percent, rss, cgroup_percent, .. } = self.triggers;
         every.is_some() || growth_percent.is_some() || rss.is_some() || cgroup_percent.is_some()
     }
-}
-
-fn rules<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<Rule>, D::Error> {
-    /// Checked while it is read, so that a mistake has the line of its own rule.
-    #[derive(Deserialize)]
-    #[serde(try_from = "Rule")]
-    struct Checked(Rule);
-
-    impl TryFrom<Rule> for Checked {
-        type Error = &'static str;
-
-        fn try_from(rule: Rule) -> Result<Self, Self::Error> {
-            let is_bound = rule.executable.is_some() || rule.unit.is_some() || rule.cgroup.is_some();
-            is_bound
-                .then_some(Self(rule))
-                .ok_or("this rule would match every process; give it an executable, a unit or a cgroup")
-        }
-    }
-
-    Ok(Vec::deserialize(deserializer)?.into_iter().map(|Checked(rule)| rule).collect())
 }
 
 fn default_interval() -> u64 {

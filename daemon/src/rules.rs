@@ -53,7 +53,7 @@ impl Scanner {
             {
                 continue;
             }
-            let rule = config.rules.iter().find(|rule| matches(rule, &candidate));
+            let rule = config.rules.iter().map(|rule| rule.get_ref()).find(|rule| matches(rule, &candidate));
             let image = rule.and_then(|_| candidate.image());
             // It must be seen twice: by then it is past its start-up, and no short-lived tool.
             let is_known = image.is_some() && image == seen.matched.map(|(image, _)| image);

@@ -1,9 +1,15 @@
 //! The benchmarks. `docs/performance.md` has their method and results.
 
+mod attach;
 mod duel;
 mod overhead;
 
 fn main() {
-    let filter = std::env::args().skip(1).find(|argument| argument != "--bench").unwrap_or_default();
-    overhead::report(&filter);
+    let mut arguments = std::env::args().skip(1).filter(|argument| argument != "--bench");
+    let (only, row) = (arguments.next(), arguments.next().unwrap_or_default());
+    let benchmarks: [(&str, &dyn Fn()); 2] =
+        [("overhead", &|| overhead::report(&row)), ("attach", &attach::report)];
+    for (_, report) in benchmarks.iter().filter(|(name, _)| only.as_ref().is_none_or(|only| only == name)) {
+        report();
+    }
 }

@@ -6,7 +6,9 @@ use std::process::Command;
 use heapd_profile::health::{Coverage, State};
 use heapd_tests::profiles::{figures, live_under, under, warnings};
 use heapd_tests::{Lab, Launch, MIB, Running, TRANSPORTS, assert_has, has_root};
-use nix::sys::signal::Signal;
+use nix::sys::signal::{Signal, kill};
+use nix::sys::wait::{Id, WaitPidFlag, waitid};
+use nix::unistd::Pid;
 
 /// Attaches, and checks that exactly what is allocated from then on is seen.
 #[track_caller]
@@ -90,7 +92,11 @@ fn detach_puts_back_every_word() {
         [puppet.line(), puppet.line()]
     };
     let rights = || {
-        lab.shell(&format!("grep -E 'puppet|libc.so' /proc/{pid}/maps | cut -d' ' -f2 | uniq; ls /proc/{pid}/fd")).succeed().stdout
+        lab.shell(&format!(
+            "grep -E 'puppet|libc.so' /proc/{pid}/maps | cut -d' ' -f2 | uniq; ls /proc/{pid}/fd"
+        ))
+        .succeed()
+        .stdout
     };
     let before = (bindings(&mut puppet), rights());
     lab.attach(pid, "4k");
@@ -190,8 +196,9 @@ fn several_at_once_by_pid_or_name() {
 /// The refusal must leave it as it was.
 #[track_caller]
 fn assert_refused(lab: &Lab, mut puppet: Running, heapctl: impl FnOnce(Command) -> Command, cause: &str) {
+    puppet.order("leak 1 1");
     let maps = |pid| std::fs::read_to_string(format!("/proc/{pid}/maps")).unwrap();
-    let before = maps(puppet.order("leak 1 1").pid());
+    let before = maps(puppet.pid());
     heapctl(lab.heapctl(&format!("attach {}", puppet.pid()))).finish().expect_error(2, cause);
     assert_eq!(maps(puppet.pid()), before);
     puppet.signal(Signal::SIGCONT);
@@ -202,8 +209,13 @@ fn assert_refused(lab: &Lab, mut puppet: Running, heapctl: impl FnOnce(Command) 
 fn what_cannot_be_attached_to_is_left_untouched() {
     let Some((lab, _heapd)) = Lab::for_tracing() else { return };
     let stopped = lab.bare_puppet("");
-    stopped.signal(Signal::SIGSTOP);
-    assert_refused(&lab, stopped, |it| it, "it is stopped");
+    let pid = Pid::from_raw(stopped.pid() as i32);
+    let after_a_stop = |heapctl| {
+        kill(pid, Signal::SIGSTOP).unwrap();
+        waitid(Id::Pid(pid), WaitPidFlag::WSTOPPED | WaitPidFlag::WNOWAIT).unwrap();
+        heapctl
+    };
+    assert_refused(&lab, stopped, after_a_stop, "it is stopped");
     let traced = lab.command("strace").args(["-D", "-o", "/dev/null", "./puppet"]).ready();
     assert_refused(&lab, traced, |it| it, "is already tracing it");
     let as_user = |mut command: Command| {
@@ -211,7 +223,8 @@ fn what_cannot_be_attached_to_is_left_untouched() {
         command
     };
     assert_refused(&lab, lab.bare_puppet(""), as_user, "CAP_SYS_PTRACE");
-    lab.heapctl(&format!("detach {}", lab.bare_puppet("").pid())).finish().expect_error(2, "no shim in it");
+    let bare = lab.bare_puppet("");
+    lab.heapctl(&format!("detach {}", bare.pid())).finish().expect_error(2, "no shim in it");
 
     for (build, cause) in [
         ("cc -w -static $1", "statically linked"),

@@ -31,11 +31,16 @@ fn leak_and_end(lab: &Lab, heapd: &mut Running, blocks: u64) -> u32 {
 #[test]
 fn growth_and_rss_save_once_each_time_that_they_are_passed() {
     let lab = Lab::default();
-    let mut heapd = heapd(&lab, "[triggers]\ngrowth_percent = 50\ngrowth_from = '10MiB'\nrss = '300MiB'\nmin_gap = '0s'");
+    let mut heapd =
+        heapd(&lab, "[triggers]\ngrowth_percent = 50\ngrowth_from = '10MiB'\nrss = '300MiB'\nmin_gap = '0s'");
     let mut puppet = lab.puppet("512k", "ring");
-    for (order, mebibytes, trigger) in
-        [("leak 1", 9, ""), ("leak 1", 11, "growth"), ("leak 1", 9, ""), ("leak 1", 971, "growth"), ("touch", 310, "rss")]
-    {
+    for (order, mebibytes, trigger) in [
+        ("leak 1", 9, ""),
+        ("leak 1", 11, "growth"),
+        ("leak 1", 9, ""),
+        ("leak 1", 971, "growth"),
+        ("touch", 310, "rss"),
+    ] {
         lab.dump(puppet.order(&format!("{order} {}", mebibytes * MIB)).pid());
         if !trigger.is_empty() {
             assert_has(&heapd.await_log("saved"), trigger);
@@ -44,7 +49,10 @@ fn growth_and_rss_save_once_each_time_that_they_are_passed() {
     let names = saved(&lab);
     assert_eq!(names.len(), 3, "{names:?}");
     assert!(names[0].ends_with(".growth.20.0MiB") && names[1].ends_with(".growth.1000.0MiB"), "{names:?}");
-    assert_has(&lab.heapctl(&format!("saved {} -o a.pb.gz", names[0])).succeed().stderr, "20.0 MiB  puppet_leak");
+    assert_has(
+        &lab.heapctl(&format!("saved {} -o a.pb.gz", names[0])).succeed().stderr,
+        "20.0 MiB  puppet_leak",
+    );
     lab.heapctl("saved ../heapd.toml").finish().expect_error(2, "no saved profile");
 }
 

@@ -9,7 +9,8 @@ use serde_json::{Value, json};
 
 /// Also returns its address.
 fn heapd(lab: &Lab, arguments: &str) -> (Running, String) {
-    let mut heapd = lab.heapd_command("").args(["--http", "127.0.0.1:0"]).args(arguments.split_whitespace()).start();
+    let mut heapd =
+        lab.heapd_command("").args(["--http", "127.0.0.1:0"]).args(arguments.split_whitespace()).start();
     let address = heapd.await_log("serving").split_once("http://").unwrap().1.trim().into();
     heapd.await_log("listening");
     (heapd, address)
@@ -17,7 +18,11 @@ fn heapd(lab: &Lab, arguments: &str) -> (Running, String) {
 
 /// The body, and then the status.
 fn curl(lab: &Lab, url: &str, arguments: &[&str]) -> String {
-    lab.command("curl").args(["-s", "--noproxy", "*", "-w", "%{http_code}", url]).args(arguments).finish().stdout
+    lab.command("curl")
+        .args(["-s", "--noproxy", "*", "-w", "%{http_code}", url])
+        .args(arguments)
+        .finish()
+        .stdout
 }
 
 fn go_pprof(lab: &Lab, url: &str) -> std::process::Command {
@@ -31,9 +36,14 @@ fn pprof_reads_both_profiles_and_an_ended_process() {
     let lab = Lab::default();
     let (_heapd, address) = heapd(&lab, "");
     let mut puppet = lab.puppet("1", "ring");
-    let base = format!("http://{address}/pid/{}/debug/pprof", puppet.order("leak 9 1000").order("free").order("leak 7 1000").pid());
+    let base = format!(
+        "http://{address}/pid/{}/debug/pprof",
+        puppet.order("leak 9 1000").order("free").order("leak 7 1000").pid()
+    );
     let check = || {
-        for (page, view, bytes) in [("heap?gc=1", "inuse_space", " 7000B "), ("allocs", "alloc_space", " 16000B ")] {
+        for (page, view, bytes) in
+            [("heap?gc=1", "inuse_space", " 7000B "), ("allocs", "alloc_space", " 16000B ")]
+        {
             let top = go_pprof(&lab, &format!("{base}/{page}")).succeed().stdout;
             assert_has(&top, &format!("Type: {view}"));
             assert_has(top.lines().find(|row| row.ends_with("puppet_leak")).unwrap(), bytes);
@@ -63,7 +73,10 @@ fn seconds_gives_what_changed_meanwhile() {
         assert_eq!(fetch.join().unwrap(), "200");
     });
     let top = pprof(&lab.path("delta.pb.gz"), "-top -unit=B");
-    assert!(top.lines().any(|row| row.trim_start().starts_with('-') && row.ends_with("puppet_leak")), "{top}");
+    assert!(
+        top.lines().any(|row| row.trim_start().starts_with('-') && row.ends_with("puppet_leak")),
+        "{top}"
+    );
     assert!(!top.contains("descend") && top.contains("Duration: 2"), "{top}");
 }
 
@@ -93,12 +106,17 @@ fn a_token_is_needed_off_loopback_and_then_checked() {
     // A documentation address, which is refused before anything is bound.
     lab.heapd_command("http.listen = '192.0.2.1:6061'").finish().expect_error(2, "needs a token");
     lab.write("token", "\n");
-    lab.heapd_command("http = { listen = '127.0.0.1:0', token_file = 'token' }").finish().expect_error(2, "no token");
+    lab.heapd_command("http = { listen = '127.0.0.1:0', token_file = 'token' }")
+        .finish()
+        .expect_error(2, "no token");
     lab.write("token", "\u{feff}s3cret\r\n");
     let (_heapd, address) = heapd(&lab, "--http-token-file token");
-    for (header, status) in [("", "401"), ("Bearer s3cre", "401"), ("Basic s3cret", "401"), ("Bearer s3cret", "200")] {
+    for (header, status) in
+        [("", "401"), ("Bearer s3cre", "401"), ("Basic s3cret", "401"), ("Bearer s3cret", "200")]
+    {
         for path in ["metrics", "targets"] {
-            let answer = curl(&lab, &format!("http://{address}/{path}"), &["-H", &format!("Authorization: {header}")]);
+            let answer =
+                curl(&lab, &format!("http://{address}/{path}"), &["-H", &format!("Authorization: {header}")]);
             assert!(answer.ends_with(status), "{header}: {answer}");
         }
     }
@@ -113,22 +131,36 @@ fn prometheus_discovers_and_scrapes_each_process() {
     let mut puppet = lab.preloaded(&lab.build("programs/puppet.c"), "512k", "ring").arg0(name).ready();
     let pid = puppet.order(&format!("leak 5 {MIB}")).pid();
     for path in ["metrics", &format!("pid/{pid}/metrics")] {
-        curl(&lab, &format!("http://{address}/{path}"), &["-H", "Authorization: Bearer s3cret", "-o", "page"]);
-        lab.shell("grep -q '^heapd_live_bytes' page; \"$1\" check metrics < page").arg(readers::path("promtool")).succeed();
+        curl(
+            &lab,
+            &format!("http://{address}/{path}"),
+            &["-H", "Authorization: Bearer s3cret", "-o", "page"],
+        );
+        lab.shell("grep -q '^heapd_live_bytes' page; \"$1\" check metrics < page")
+            .arg(readers::path("promtool"))
+            .succeed();
     }
 
-    let authorization = json!({ "credentials_file": "token" });
+    // Its discovery, unlike its scraper, has no default type.
+    let authorization = json!({ "type": "Bearer", "credentials_file": "token" });
     let discovery = json!({ "url": format!("http://{address}/targets"), "authorization": authorization });
     let job = json!({ "job_name": "heapd", "authorization": authorization, "http_sd_configs": [discovery] });
-    lab.write("prometheus.yml", json!({ "global": { "scrape_interval": "1s" }, "scrape_configs": [job] }).to_string());
+    lab.write(
+        "prometheus.yml",
+        json!({ "global": { "scrape_interval": "1s" }, "scrape_configs": [job] }).to_string(),
+    );
     let web = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
-    let arguments = ["--config.file=prometheus.yml", "--storage.tsdb.path=data", &format!("--web.listen-address={web}")];
+    let arguments =
+        ["--config.file=prometheus.yml", "--storage.tsdb.path=data", &format!("--web.listen-address={web}")];
     let mut prometheus = lab.command(readers::path("prometheus")).args(arguments).start();
     prometheus.await_log("ready to receive");
     let series = poll(|| {
         let answer = curl(&lab, &format!("http://{web}/api/v1/query?query=heapd_live_bytes"), &["-w", ""]);
         serde_json::from_str::<Value>(&answer).ok()?["data"]["result"].get(0).cloned()
     });
-    assert_eq!((&series["metric"]["pid"], &series["metric"]["service_name"]), (&json!(pid.to_string()), &json!(name)));
+    assert_eq!(
+        (&series["metric"]["pid"], &series["metric"]["service_name"]),
+        (&json!(pid.to_string()), &json!(name))
+    );
     assert_eq!(series["value"][1], lab.dump(pid).totals().live_bytes().to_string());
 }

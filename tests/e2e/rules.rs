@@ -20,7 +20,10 @@ fn a_rule_takes_running_and_later_processes_and_a_mistake_changes_nothing() {
 
     lab.write("heapd.toml", format!("{rule}\n[[rules]]\ninterval = '4k'"));
     heapd.signal(Signal::SIGHUP);
-    assert_has(&heapd.await_log("kept the old configuration"), "heapd.toml, line 5: this rule would match every");
+    assert_has(
+        &heapd.await_log("kept the old configuration"),
+        "heapd.toml, line 5: this rule would match every",
+    );
     let later = lab.command("./puppet").ready();
     assert_has(&heapd.await_log("by rule"), &format!("attached to {} ", later.pid()));
     assert_eq!(lab.heapctl("ps").succeed().stdout.matches("running").count(), 1);
@@ -43,6 +46,7 @@ fn each_mistake_names_its_line() {
         lab.heapd_command(mistake).arg("--check").finish().expect_error(2, "heapd.toml, line 2");
     }
     let shipped = std::fs::read_to_string(heapd_tests::asset("../systemd/heapd.toml")).unwrap();
-    let uncommented = shipped.lines().map(|line| line.strip_prefix('#').filter(|it| !it.starts_with(' ')).unwrap_or(line));
+    let uncommented =
+        shipped.lines().map(|line| line.strip_prefix('#').filter(|it| !it.starts_with(' ')).unwrap_or(line));
     lab.heapd_command(&uncommented.collect::<Vec<_>>().join("\n")).arg("--check").succeed();
 }

@@ -36,13 +36,21 @@ impl Machine {
             install -Dm 644 "$3"/heapd.toml etc/heapd/heapd.toml
             install -Dm 644 "$3"/preload.conf etc/systemd/system/preloaded.service.d/heapd.conf"#;
         lab.shell(install).arg(template).arg(lab.binary("")).arg(asset("../systemd")).succeed();
-        let options = "-qbD root --register=no --keep-unit --private-network --console=passive --link-journal=no";
+        let options =
+            "-qbD root --register=no --keep-unit --private-network --console=passive --link-journal=no";
         // nspawn's own filter would hide every other from the injector.
-        let nspawn = lab.command("systemd-nspawn").args(options.split(' ')).env("SYSTEMD_SECCOMP", "0").start();
-        let is_up = |init: &u32| std::path::Path::new(&format!("/proc/{init}/root/run/dbus/system_bus_socket")).exists();
+        let nspawn =
+            lab.command("systemd-nspawn").args(options.split(' ')).env("SYSTEMD_SECCOMP", "0").start();
+        let is_up = |init: &u32| {
+            std::path::Path::new(&format!("/proc/{init}/root/run/dbus/system_bus_socket")).exists()
+        };
         let children = format!("/proc/{0}/task/{0}/children", nspawn.pid());
-        let is_systemd = |pid: &u32| std::fs::read_to_string(format!("/proc/{pid}/comm")).is_ok_and(|name| name == "systemd\n");
-        poll(|| std::fs::read_to_string(&children).ok()?.trim().parse().ok().filter(is_systemd).filter(is_up));
+        let is_systemd = |pid: &u32| {
+            std::fs::read_to_string(format!("/proc/{pid}/comm")).is_ok_and(|name| name == "systemd\n")
+        };
+        poll(|| {
+            std::fs::read_to_string(&children).ok()?.trim().parse().ok().filter(is_systemd).filter(is_up)
+        });
         let machine = Self { init: only_child(nspawn.pid()), nspawn: Some(nspawn), lab };
         machine.run("systemctl is-system-running --wait || true; systemctl -q enable --now heapd");
         machine

@@ -131,7 +131,9 @@ async fn profile(
             }
         }
         (_, Some(_)) => {
-            return Err(not_found(format!("process {pid} has ended; leave out seconds for its last profile")));
+            return Err(not_found(format!(
+                "process {pid} has ended; leave out seconds for its last profile"
+            )));
         }
         (found, None) => {
             let trace = found.trace(registry).await.map_err(not_found)?;
