@@ -7,6 +7,6 @@ use heapd_profile::{blame, perfetto, pprof};
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let Ok(processes) = perfetto::read(bytes) else { return };
     processes.iter().for_each(|process| blame::add_call_sites(process, &mut Default::default()));
-    pprof::write(&processes, pprof::View::Heap, std::io::sink()).unwrap();
+    pprof::write(&processes, Default::default(), std::io::sink()).unwrap();
     assert_eq!(perfetto::read(&perfetto::to_bytes(&processes)).unwrap().len(), processes.len());
 });

@@ -2,8 +2,9 @@
 
 use std::time::Duration;
 
-use heapd_profile::pprof::View;
+use heapd_profile::Measure;
 use heapd_wire::sampling::MAX_INTERVAL_BYTES;
+use regex::Regex;
 
 const MIN_PERIOD: Duration = Duration::from_millis(10);
 
@@ -16,13 +17,24 @@ pub enum Profile {
     Allocs,
 }
 
-impl From<Profile> for View {
+impl From<Profile> for Measure {
     fn from(profile: Profile) -> Self {
         match profile {
-            Profile::Heap => Self::Heap,
-            Profile::Allocs => Self::Allocs,
+            Profile::Heap => Self::InuseSpace,
+            Profile::Allocs => Self::AllocSpace,
         }
     }
+}
+
+pub fn size(text: &str) -> Result<u64, &'static str> {
+    heapd_wire::size::parse(text.as_bytes()).ok_or("write a size such as 0, 64k or 100MiB")
+}
+
+pub fn pattern(text: &str) -> Result<Regex, String> {
+    Regex::new(text).map_err(|error| {
+        let cause = error.to_string().lines().last().unwrap_or_default().replace("error: ", "");
+        format!("{cause}; write a regular expression, with \\ before each ( [ * or + that is meant as it is")
+    })
 }
 
 pub fn interval(text: &str) -> Result<u64, &'static str> {

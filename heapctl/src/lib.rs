@@ -3,9 +3,13 @@
 mod arguments;
 mod client;
 pub mod commands;
+mod input;
 mod launch;
 mod output;
 mod program;
+mod progress;
+mod provenance;
+mod question;
 pub mod server;
 mod session;
 mod shim;
@@ -13,6 +17,9 @@ mod signals;
 mod sockets;
 mod summary;
 mod targets;
+mod token;
+mod views;
+mod watch;
 
 use std::io::{self, ErrorKind, Write};
 use std::process::ExitCode;

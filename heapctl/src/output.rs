@@ -7,9 +7,8 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, anyhow};
-use heapd_profile::Process;
-use heapd_profile::pprof::{self, View};
 use heapd_profile::text::{file_stem, printable};
+use heapd_profile::{Measure, Process, pprof};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Format {
@@ -40,10 +39,10 @@ impl Format {
         }
     }
 
-    pub fn write(self, processes: &[Process], view: View, mut output: impl Write) -> io::Result<()> {
+    pub fn write(self, processes: &[Process], opening: Measure, mut output: impl Write) -> io::Result<()> {
         match self {
             Self::Perfetto => output.write_all(&heapd_profile::perfetto::to_bytes(processes)),
-            Self::Pprof => pprof::write(processes, view, output),
+            Self::Pprof => pprof::write(processes, opening, output),
         }
     }
 }
@@ -63,7 +62,10 @@ impl Draft {
 
     /// `written` is how the writing went.
     pub fn publish(self, written: io::Result<()>, path: &Path) -> Result<()> {
-        written.and_then(|()| self.copy_to(path)).map_err(|error| cannot_write(path, &error))
+        written.and_then(|()| self.copy_to(path)).map_err(|error| match error.kind() {
+            io::ErrorKind::BrokenPipe => error.into(),
+            _ => cannot_write(path, &error),
+        })
     }
 
     fn copy_to(self, path: &Path) -> io::Result<()> {
@@ -98,6 +100,15 @@ pub fn save(path: &Path, write: impl FnOnce(&mut Draft) -> io::Result<()>) -> Re
     let mut draft = Draft::for_path(path)?;
     let written = write(&mut draft);
     draft.publish(written, path)
+}
+
+/// Also says so.
+pub fn save_page(path: &Path, text: &str) -> Result<()> {
+    save(path, |draft| draft.write_all(text.as_bytes()))?;
+    if path != Path::new("-") {
+        writeln!(io::stderr(), "Wrote {}", printable(&path.to_string_lossy()))?;
+    }
+    Ok(())
 }
 
 pub fn is_directory(path: &Path) -> bool {

@@ -15,9 +15,10 @@ use heapd_profile::health::State;
 use heapd_profile::perfetto::TraceWriter;
 
 use crate::arguments::{self, Profile};
+use crate::input::{DebugDirs, Symbols};
 use crate::output::{Draft, Format};
-use crate::sockets;
 use crate::summary::Summary;
+use crate::{progress, sockets};
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -30,9 +31,8 @@ pub struct Options {
     /// What pprof opens on
     #[arg(long, value_enum, default_value_t)]
     profile: Profile,
-    /// Look for debug files here, before /usr/lib/debug
-    #[arg(long, value_name = "DIR")]
-    debug_dir: Vec<PathBuf>,
+    #[command(flatten)]
+    debug_dirs: DebugDirs,
 }
 
 impl Options {
@@ -77,7 +77,7 @@ impl Session {
         let (socket, token) = (format!("@heapd/{:016x}", getrandom::u64()?), getrandom::u64()? >> 1);
         let listener = UnixListener::bind_addr(&sockets::address(socket.as_ref())?)?;
         let mut config = Config::default();
-        config.symbols.debug_dirs.clone_from(&options.debug_dir);
+        config.symbols.debug_dirs.clone_from(&options.debug_dirs.debug_dir);
         config.limits.processes_per_user = u64::MAX;
         config.limits.memory_per_user = u64::MAX;
         let ended = mpsc::channel();
@@ -102,12 +102,16 @@ impl Session {
                 })
             });
             let result = wait(&daemon);
-            daemon.conclude_all();
-            let _ = sender.send(None);
-            (result, writer.join().expect("the writer does not panic"))
+            progress::show("Reading symbols", None, |_| {
+                daemon.conclude_all();
+                let _ = sender.send(None);
+                (result, writer.join().expect("the writer does not panic"))
+            })
         });
         for refusal in daemon.refusals() {
-            summary.warn(&format!("process {}", refusal.pid), format!("not recorded: {}", refusal.reason));
+            summary
+                .provenance
+                .warn(&format!("process {}", refusal.pid), format!("not recorded: {}", refusal.reason));
         }
         (result, Outcome { summary, fates, path: options.output, format, draft, written })
     }
@@ -155,12 +159,16 @@ fn write(
     dumps: impl Iterator<Item = Dump>,
     mut observe: impl FnMut(&Process),
 ) -> io::Result<()> {
-    let mut processes = dumps.map(|dump| match dump {
-        Dump::Periodic(process) => process,
-        Dump::Last(process) => {
+    // The daemon reads what is on this machine, and leaves downloads to us.
+    let mut symbols = Some(Symbols::new(&options.debug_dirs, 0)).filter(Symbols::can_download);
+    let mut processes = dumps.map(|dump| {
+        let is_last = matches!(dump, Dump::Last(_));
+        let (Dump::Periodic(mut process) | Dump::Last(mut process)) = dump;
+        symbols.iter_mut().for_each(|symbols| symbols.complete(&mut process));
+        if is_last {
             observe(&process);
-            process
         }
+        process
     });
     if format == Format::Pprof {
         return format.write(&processes.collect::<Vec<_>>(), options.profile.into(), draft);

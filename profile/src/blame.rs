@@ -15,13 +15,22 @@ pub const ALLOCATORS: &str = concat!(
     r"|<?(alloc::alloc|std::sys::(pal::unix::)?alloc|std::alloc::System)[: ].*",
 );
 
+/// The allocators' own entry points, with which other tools' stacks end.
+const ENTRY_POINTS: &str = concat!(
+    r"(__libc_|__GI___libc_|_rjem_|je_|tc_|mi_|scudo_|heapprofd_)?((m|c|re|v|pv)allocx?|(posix_)?memalign|aligned_alloc)",
+    r"|tc_new\w*|tcmalloc::.*|prof_backtrace\w*|runtime\.(mallocgc\w*|newobject|newarray|makeslice|growslice)",
+);
+
 /// Well-known functions through which a whole program allocates.
 const WRAPPERS: &str = concat!(
     r"[xz](try)?(m|c|re)alloc(_usable)?|xstrn?dup|g_(try_)?(m|re)alloc0?(_n)?|CRYPTO_(m|z|re)alloc",
     r"|_?Py(Mem|Object)_(Raw)?(M|C|Re)alloc|sqlite3(_|Mem|Db)?(m|M|re|Re)alloc\w*|ngx_c?alloc",
 );
 
-static ALLOCATOR: LazyLock<Regex> = LazyLock::new(|| pattern(&format!(r"^({ALLOCATORS})($|\()")));
+pub(crate) const NO_STACK: &str = "[no stack]";
+
+static ALLOCATOR: LazyLock<Regex> =
+    LazyLock::new(|| pattern(&format!(r"^({ALLOCATORS}|{ENTRY_POINTS})($|\()")));
 static LIBRARY_FUNCTION: LazyLock<Regex> = LazyLock::new(|| {
     pattern(&format!(r"^[<&]*(std|__gnu_cxx|alloc|core|hashbrown)::|^<\w as (alloc|core)::|^({WRAPPERS})$"))
 });
@@ -38,20 +47,23 @@ fn pattern(text: &str) -> Regex {
 
 /// How likely a line is to be the one that the user can change.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Standing {
+pub(crate) enum Standing {
     User,
     /// The C, C++ or Rust standard library.
     Library,
+    /// Such as `[cut short]`.
+    Marker,
     Allocator,
 }
 
-fn standing(line: &Line, module: &str) -> Standing {
+pub(crate) fn standing(line: &Line, module: &str) -> Standing {
     if ALLOCATOR.is_match(&line.function) {
         Standing::Allocator
+    } else if line.function.starts_with('[') {
+        Standing::Marker
     } else if LIBRARY_MODULE.is_match(module)
         || LIBRARY_FILE.is_match(&line.file)
         || LIBRARY_FUNCTION.is_match(&line.function)
-        || line.function.starts_with('[')
         || &*line.function == "_start"
     {
         Standing::Library
@@ -74,8 +86,7 @@ pub fn add_call_sites(process: &Process, sites: &mut HashMap<Line, Totals>) {
     for sample in &process.samples {
         let lines = sample.frames.iter().map(|&frame| &best_lines[frame as usize]);
         let best = lines.min_by_key(|(standing, _)| *standing);
-        *sites
-            .entry(best.map_or_else(|| Line::named("[no stack]"), |(_, line)| line.clone()))
-            .or_default() += sample.totals;
+        *sites.entry(best.map_or_else(|| Line::named(NO_STACK), |(_, line)| line.clone())).or_default() +=
+            sample.totals;
     }
 }

@@ -87,6 +87,11 @@ pub fn warnings(health: &Health) -> Vec<String> {
         "incomplete: this user's memory in heapd ran out; raise limits.memory_per_user".into(),
     );
     warn(
+        health.state() == State::GivenUp,
+        "incomplete: heapprofd's buffer overran or it reached a limit; record again with a larger interval"
+            .into(),
+    );
+    warn(
         health.behind,
         "incomplete: the socket was full, and some blocks shown as live may be freed; use the ring transport"
             .into(),
@@ -154,4 +159,9 @@ pub fn notes(process: &Process) -> Vec<String> {
         Some(format!("no symbols for {}: {}", module.path, module.missing_symbols.as_ref()?))
     });
     guessed.into_iter().chain(modules).collect()
+}
+
+/// Whether the totals may be far too low, so that a limit on them proves nothing.
+pub fn is_partial(health: &Health) -> bool {
+    warnings(health).iter().any(|warning| warning.starts_with("blind") || warning.starts_with("incomplete"))
 }

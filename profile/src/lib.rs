@@ -3,11 +3,20 @@
 #![forbid(unsafe_code)]
 
 pub mod blame;
+pub mod demangle;
+pub mod flame;
 pub mod health;
+pub mod input;
+pub mod listing;
 mod model;
 pub mod perfetto;
 pub mod pprof;
+pub mod stacks;
+pub mod suppressions;
 mod table;
 pub mod text;
+pub mod top;
+mod totals;
 
-pub use model::{Clock, Frame, Line, Module, Process, Sample, Totals};
+pub use model::{Clock, Frame, Line, Module, Process, Profile, Sample};
+pub use totals::{Estimate, Measure, Totals};

@@ -1,14 +1,36 @@
 //! A profile is a list of [`Process`]es, each a snapshot of one process image's heap.
 
 use std::borrow::Cow;
-use std::iter::Sum;
-use std::ops::AddAssign;
 use std::sync::Arc;
 
 use foldhash::HashMap;
 
 use crate::health::Health;
 use crate::text::{file_name, program_name};
+use crate::{Measure, Totals};
+
+/// What a file holds.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Profile {
+    pub processes: Vec<Process>,
+    /// The sample types that it has.
+    pub measures: Vec<Measure>,
+    /// The one that it asks to be opened on.
+    pub default_measure: Measure,
+    /// Those of another tool's file.
+    pub comments: Vec<String>,
+}
+
+impl From<Vec<Process>> for Profile {
+    fn from(processes: Vec<Process>) -> Self {
+        Self {
+            processes,
+            measures: Measure::ALL.into(),
+            default_measure: Measure::default(),
+            comments: Vec::new(),
+        }
+    }
+}
 
 /// One moment on the three clocks that the file formats need.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -28,6 +50,8 @@ pub struct Process {
     pub ppid: u32,
     pub uid: u32,
     pub cmdline: Vec<String>,
+    /// Which of the process's heaps this is. Empty for malloc's.
+    pub heap: String,
     pub time: Clock,
     /// How long the recording had run by `time`.
     pub duration_ns: u64,
@@ -53,16 +77,15 @@ impl Process {
         let mut before = HashMap::<&[u32], Totals>::default();
         earlier.samples.iter().for_each(|sample| *before.entry(&sample.frames).or_default() += sample.totals);
         for Sample { frames, totals } in &mut self.samples {
-            let Some(before) = before.remove(&**frames) else { continue };
-            *totals = Totals {
-                allocated_bytes: totals.allocated_bytes.saturating_sub(before.allocated_bytes),
-                freed_bytes: totals.freed_bytes.saturating_sub(before.freed_bytes),
-                allocated_blocks: totals.allocated_blocks.saturating_sub(before.allocated_blocks),
-                freed_blocks: totals.freed_blocks.saturating_sub(before.freed_blocks),
-                ..Totals::default()
-            };
+            *totals = totals.since(&before.remove(&**frames).unwrap_or_default());
         }
         Self { duration_ns: self.duration_ns.saturating_sub(earlier.duration_ns), ..self }
+    }
+
+    /// Whether both are snapshots of one recording, whichever files they come from.
+    pub fn is_same_recording(&self, other: &Self) -> bool {
+        let identity = |it: &Self| (it.pid, it.time.monotonic_ns.wrapping_sub(it.duration_ns));
+        self.time.monotonic_ns != 0 && identity(self) == identity(other) && self.heap == other.heap
     }
 
     pub fn module_of(&self, frame: &Frame) -> Option<&Module> {
@@ -96,6 +119,8 @@ pub(crate) fn address_label(module: Option<&Module>, address: u64) -> String {
 pub struct Module {
     pub path: String,
     pub build_id: Vec<u8>,
+    /// Tells its file from others if it has no build id. 0 if unknown.
+    pub fingerprint: u64,
     /// The bounds of its code in the process.
     pub start: u64,
     pub end: u64,
@@ -103,6 +128,8 @@ pub struct Module {
     pub file_offset: u64,
     /// What to add to an address in the file to get the address in the process.
     pub bias: u64,
+    /// Another tool's pprof file gives no bias, so its frames' addresses are offsets in the file.
+    pub has_offsets: bool,
     /// Why it has no symbols.
     pub missing_symbols: Option<String>,
 }
@@ -144,46 +171,4 @@ pub struct Sample {
     /// Innermost first.
     pub frames: Arc<[u32]>,
     pub totals: Totals,
-}
-
-/// Estimates, already scaled up from the samples. They count from the start of the recording.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Totals {
-    pub allocated_bytes: u64,
-    pub freed_bytes: u64,
-    pub allocated_blocks: u64,
-    pub freed_blocks: u64,
-    /// Of the estimates of allocated and of live bytes.
-    pub allocated_variance: f64,
-    pub live_variance: f64,
-}
-
-impl Totals {
-    pub fn live_bytes(&self) -> u64 {
-        self.allocated_bytes.saturating_sub(self.freed_bytes)
-    }
-
-    pub fn live_blocks(&self) -> u64 {
-        self.allocated_blocks.saturating_sub(self.freed_blocks)
-    }
-}
-
-impl AddAssign for Totals {
-    fn add_assign(&mut self, other: Self) {
-        self.allocated_bytes = self.allocated_bytes.saturating_add(other.allocated_bytes);
-        self.freed_bytes = self.freed_bytes.saturating_add(other.freed_bytes);
-        self.allocated_blocks = self.allocated_blocks.saturating_add(other.allocated_blocks);
-        self.freed_blocks = self.freed_blocks.saturating_add(other.freed_blocks);
-        self.allocated_variance += other.allocated_variance;
-        self.live_variance += other.live_variance;
-    }
-}
-
-impl Sum for Totals {
-    fn sum<I: Iterator<Item = Self>>(parts: I) -> Self {
-        parts.fold(Self::default(), |mut sum, part| {
-            sum += part;
-            sum
-        })
-    }
 }

@@ -1,4 +1,4 @@
-//! Numbers distinct values, as both file formats need.
+//! Numbers distinct values.
 
 use std::hash::Hash;
 
@@ -16,6 +16,11 @@ impl<T: Hash + Eq> Table<T> {
     /// Ids count from 1.
     pub fn id(&mut self, value: T) -> u64 {
         self.0.insert_full(value).0 as u64 + 1
+    }
+
+    /// Indices count from 0.
+    pub fn index(&mut self, value: T) -> u32 {
+        self.0.insert_full(value).0 as u32
     }
 
     pub fn len(&self) -> usize {

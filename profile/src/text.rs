@@ -1,6 +1,8 @@
 //! Numbers and other people's strings, as they are shown.
 
 use std::borrow::Cow;
+use std::path::{Component, Path, PathBuf};
+use std::sync::Arc;
 
 use bytesize::ByteSize;
 
@@ -25,6 +27,51 @@ pub fn file_name(path: &str) -> &str {
     path.rsplit('/').next().unwrap_or(path)
 }
 
+/// Without the `/proc/self/cwd/` that reproducible builds put before names, and without `./`.
+pub fn clean_path(path: &Arc<str>) -> Arc<str> {
+    let relative = path.strip_prefix("/proc/self/cwd/");
+    if relative.is_none() && !path.contains("./") {
+        return path.clone();
+    }
+    let parts = Path::new(relative.unwrap_or(path)).components().filter(|part| *part != Component::CurDir);
+    parts.collect::<PathBuf>().to_string_lossy().into()
+}
+
+/// A name that is too long loses what is inside its brackets, the deepest first, and then its middle.
+pub fn shorten(name: &str, max_chars: usize) -> Cow<'_, str> {
+    let fits = |text: &str| text.chars().count() <= max_chars;
+    if fits(name) {
+        return name.into();
+    }
+    let mut shorter = [2, 1, 0].into_iter().map(|levels| keep_brackets(name, levels));
+    let short: Vec<char> =
+        shorter.find(|it| fits(it)).unwrap_or_else(|| keep_brackets(name, 0)).chars().collect();
+    match short.len().checked_sub(max_chars) {
+        Some(excess @ 1..) => {
+            let (start, end) = short.split_at(max_chars / 3);
+            start.iter().chain(&['…']).chain(&end[(excess + 1).min(end.len())..]).collect::<String>().into()
+        }
+        _ => String::from_iter(short).into(),
+    }
+}
+
+fn keep_brackets(name: &str, levels: usize) -> String {
+    // The brackets round Rust's `<T as Trait>` hold the name itself.
+    let (mut kept, mut depth) = (String::new(), if name.starts_with('<') { -1 } else { 0 });
+    let is_hidden = |depth: isize| depth > levels as isize;
+    for c in name.chars() {
+        let is_operator = kept.trim_end_matches(['<', '>', '-']).ends_with("operator") && c != '(';
+        depth = if matches!(c, '>' | ')') && !is_operator { (depth - 1).max(0) } else { depth };
+        match is_hidden(depth) {
+            false => kept.push(c),
+            true if !kept.ends_with('…') => kept.push('…'),
+            true => {}
+        }
+        depth += isize::from(matches!(c, '<' | '(') && !is_operator);
+    }
+    kept
+}
+
 pub fn program_name(cmdline: &[String]) -> &str {
     cmdline.first().map_or("unknown", |program| file_name(program))
 }
@@ -36,9 +83,13 @@ pub fn file_stem(name: &str) -> String {
     if stem.is_empty() { "heap".into() } else { stem }
 }
 
-/// Spells out the characters that a terminal would obey, or that would reorder the line.
+/// Spells out the characters that a terminal would obey, that would reorder the line, or that
+/// XML forbids.
 pub fn printable(text: &str) -> Cow<'_, str> {
-    let acts = |c: char| c.is_control() || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+    let acts = |c: char| {
+        c.is_control()
+            || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}' | '\u{fffe}' | '\u{ffff}')
+    };
     if !text.contains(acts) {
         return text.into();
     }
@@ -52,6 +103,27 @@ mod tests {
     #[test]
     fn thousands_are_separated() {
         assert_eq!([999, 1000, 12_003_045].map(count), ["999", "1,000", "12,003,045"]);
+    }
+
+    #[test]
+    fn long_names_keep_what_identifies_them() {
+        let name = "shop::Cache<std::map<int, std::string>>::operator<<(std::string const&)";
+        assert_eq!(shorten(name, 60), "shop::Cache<std::map<…>>::operator<<(std::string const&)");
+        assert_eq!(shorten(name, 30), "shop::Cache<…>::operator<<(…)");
+        assert_eq!(shorten(name, 21), "shop::C…operator<<(…)");
+        assert_eq!(
+            shorten("<shop::Cart<u8> as core::Clone>::clone", 37),
+            "<shop::Cart<…> as core::Clone>::clone"
+        );
+    }
+
+    #[test]
+    fn build_directories_leave_no_trace_in_paths() {
+        for (path, clean) in
+            [("/proc/self/cwd/./a/b.c", "a/b.c"), ("./b.c", "b.c"), ("/a/./../b.c", "/a/../b.c")]
+        {
+            assert_eq!(&*clean_path(&path.into()), clean);
+        }
     }
 
     #[test]

@@ -54,7 +54,7 @@ proptest! {
         let mut trace = perfetto::to_bytes([&written]);
         damage.into_iter().for_each(|(index, byte)| *index.get_mut(&mut trace) = byte);
         if let Ok(processes) = perfetto::read(&trace) {
-            prop_assert!(pprof::write(&processes, pprof::View::Heap, std::io::sink()).is_ok());
+            prop_assert!(pprof::write(&processes, Default::default(), std::io::sink()).is_ok());
         }
     }
 }

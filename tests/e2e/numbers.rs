@@ -1,5 +1,6 @@
 //! Exact counts, and estimates without bias.
 
+use heapd_profile::Measure;
 use heapd_tests::profiles::{figures, under};
 use heapd_tests::{Lab, Launch, MIB, TRANSPORTS};
 
@@ -56,7 +57,10 @@ fn an_allocator_that_calls_itself_is_counted_once() {
         for (way, truth) in [("via_calloc", 50e6), ("via_heap", 50e6), ("via_pool", 25e6)] {
             let totals = under(&run.processes[0], way);
             let error = totals.live_bytes() as f64 - truth;
-            assert!(error.abs() <= 5.0 * totals.live_variance.sqrt(), "{way} at {interval}: {totals:?}");
+            assert!(
+                error.abs() <= 5.0 * totals.variances[Measure::InuseSpace as usize].sqrt(),
+                "{way} at {interval}: {totals:?}"
+            );
         }
     }
 }

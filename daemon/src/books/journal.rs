@@ -25,7 +25,7 @@ use super::{Books, Charge, Live, OVERFLOW, Stack, Weight};
 const VERSION: u64 = 1;
 const HEADER_WORDS: usize = 32;
 const SLOT_WORDS: usize = 5;
-const STACK_WORDS: usize = 6;
+const STACK_WORDS: usize = 8;
 
 /// The words of the header.
 #[derive(Clone, Copy)]
@@ -123,9 +123,9 @@ impl Journal {
     }
 
     pub(super) fn write_stack(&self, index: u32, stack: &Stack) {
-        let Weight { bytes, blocks, variance } = stack.allocated;
-        let (high, low) = ((variance >> 64) as u64, variance as u64);
-        store(self.stack(index), [stack.samples, bytes, blocks, high, low, stack.carry.to_bits()]);
+        let Weight { bytes, blocks, variances } = stack.allocated;
+        let [[a, b], [c, d]] = variances.map(|variance| [(variance >> 64) as u64, variance as u64]);
+        store(self.stack(index), [stack.samples, bytes, blocks, a, b, c, d, stack.carry.to_bits()]);
     }
 
     pub(super) fn append(&self, record: &[u64]) -> io::Result<()> {
@@ -156,20 +156,20 @@ impl Journal {
             }
         }
         for (index, (stack, held)) in (OVERFLOW..).zip(books.stacks.iter_mut().zip(held)) {
-            let [samples, bytes, blocks, high, low, carry] = load(self.stack(index));
-            let variance = u128::from(high) << 64 | u128::from(low);
+            let [samples, bytes, blocks, a, b, c, d, carry] = load(self.stack(index));
+            let variances = [[a, b], [c, d]].map(|[high, low]| u128::from(high) << 64 | u128::from(low));
             // A kill can fall between a slot's entry and its stack's.
             stack.samples = samples.max((held.blocks > 0).into());
             stack.carry = if samples > 0 { f64::from_bits(carry) } else { stack.carry };
             stack.freed = Weight {
                 bytes: bytes.saturating_sub(held.bytes),
                 blocks: blocks.saturating_sub(held.blocks),
-                variance: variance.saturating_sub(held.variance),
+                variances: [0, 1].map(|at| variances[at].saturating_sub(held.variances[at])),
             };
             stack.allocated = Weight {
                 bytes: bytes.max(held.bytes),
                 blocks: blocks.max(held.blocks),
-                variance: variance.max(held.variance),
+                variances: [0, 1].map(|at| variances[at].max(held.variances[at])),
             };
             books.live_bytes = books.live_bytes.wrapping_add(held.bytes);
         }

@@ -24,6 +24,8 @@ const MAX_BLOCK_BYTES: u64 = 1 << 57;
 const STACK_BYTES: u64 = 256;
 const FRAME_BYTES: u64 = 128;
 
+const VARIANCE_UNIT: f64 = 1.0 / 1024.0;
+
 /// The two stacks that every recording begins with.
 const OVERFLOW: u32 = 0;
 const NO_STACK: u32 = 1;
@@ -65,7 +67,8 @@ struct Stack {
 struct Weight {
     bytes: u64,
     blocks: u64,
-    variance: u128,
+    /// Of the blocks, in units of [`VARIANCE_UNIT`], and of the bytes. Whole numbers cancel exactly.
+    variances: [u128; 2],
 }
 
 impl Weight {
@@ -73,8 +76,11 @@ impl Weight {
         self.bytes = self.bytes.saturating_add(sample.bytes);
         self.blocks = self.blocks.saturating_add(sample.blocks);
         // With w = s / p, the unbiased estimate of the variance is w * w * (1 - p).
-        let variance = u128::from(sample.bytes) * u128::from(sample.bytes - sample.size_bytes);
-        self.variance = self.variance.saturating_add(variance);
+        let of_bytes = u128::from(sample.bytes) * u128::from(sample.bytes - sample.size_bytes);
+        let blocks = (sample.bytes as f64 / sample.size_bytes as f64).max(1.0);
+        let of_blocks = (blocks * (blocks - 1.0) / VARIANCE_UNIT) as u64;
+        let [a, b] = self.variances;
+        self.variances = [a.saturating_add(of_blocks.into()), b.saturating_add(of_bytes)];
     }
 }
 
@@ -288,13 +294,14 @@ impl Books {
 
 impl Stack {
     fn totals(&self) -> Totals {
+        let ([blocks, bytes], [freed_blocks, freed_bytes]) = (self.allocated.variances, self.freed.variances);
+        let [a, b, c, d] = [blocks, bytes, blocks - freed_blocks, bytes - freed_bytes].map(|it| it as f64);
         Totals {
             allocated_bytes: self.allocated.bytes,
             freed_bytes: self.freed.bytes,
             allocated_blocks: self.allocated.blocks,
             freed_blocks: self.freed.blocks,
-            allocated_variance: self.allocated.variance as f64,
-            live_variance: (self.allocated.variance - self.freed.variance) as f64,
+            variances: [a * VARIANCE_UNIT, b, c * VARIANCE_UNIT, d],
         }
     }
 }

@@ -3,8 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use heapd_profile::pprof::{self, View};
-use heapd_profile::{Process, perfetto, text};
+use heapd_profile::{Measure, Process, perfetto, pprof, text};
 use heapd_protos::control::Entry;
 use hyper::http::uri::Authority;
 use hyper::{StatusCode, Uri};
@@ -37,10 +36,10 @@ pub async fn route(door: Arc<Door>, uri: &Uri, host: Authority) -> Result<Respon
             entries => Ok(metrics::page(entries, None)),
         },
         ["pid", number, "debug", "pprof", "heap"] => {
-            profile(door, pid(number)?, View::Heap, delta(uri)?).await
+            profile(door, pid(number)?, Measure::InuseSpace, delta(uri)?).await
         }
         ["pid", number, "debug", "pprof", "allocs"] => {
-            profile(door, pid(number)?, View::Allocs, delta(uri)?).await
+            profile(door, pid(number)?, Measure::AllocSpace, delta(uri)?).await
         }
         _ => Err(not_found()),
     }
@@ -107,7 +106,7 @@ fn delta(uri: &Uri) -> Result<Option<Duration>, Failure> {
 async fn profile(
     door: Arc<Door>,
     pid: u32,
-    view: View,
+    opening: Measure,
     delta: Option<Duration>,
 ) -> Result<Response, Failure> {
     let not_found = |reason| (StatusCode::NOT_FOUND, reason);
@@ -141,10 +140,14 @@ async fn profile(
         }
     };
     let mut body = Vec::new();
-    let body =
-        blocking(move || pprof::write(&[process], view, &mut body).map(|()| body)).await?.map_err(failed)?;
-    let file =
-        if view == View::Heap { "attachment; filename=\"heap\"" } else { "attachment; filename=\"allocs\"" };
+    let body = blocking(move || pprof::write(&[process], opening, &mut body).map(|()| body))
+        .await?
+        .map_err(failed)?;
+    let file = if opening == Measure::InuseSpace {
+        "attachment; filename=\"heap\""
+    } else {
+        "attachment; filename=\"allocs\""
+    };
     Ok(respond(&[("content-type", "application/octet-stream"), ("content-disposition", file)], body))
 }
 

@@ -65,7 +65,7 @@ impl Recording {
         let Origin { peer, hello, is_attached, began_monotonic_ns } = origin;
         Arc::new(Self {
             id,
-            names: Names::new(id, peer.clone()),
+            names: Names::new(id, peer.clone(), &hello),
             peer,
             hello,
             worker,
@@ -194,6 +194,7 @@ impl Recording {
             ppid: if self.hello.pid == self.pid() { self.hello.ppid } else { 0 },
             uid: self.uid(),
             cmdline: self.cmdline(),
+            heap: String::new(),
             time,
             duration_ns: time.monotonic_ns - self.began_monotonic_ns,
             health,
@@ -281,7 +282,7 @@ fn as_of(state: State, totals: Totals) -> Totals {
     Totals {
         freed_bytes: totals.allocated_bytes,
         freed_blocks: totals.allocated_blocks,
-        live_variance: 0.0,
+        variances: [totals.variances[0], totals.variances[1], 0.0, 0.0],
         ..totals
     }
 }

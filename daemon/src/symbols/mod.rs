@@ -5,16 +5,11 @@
 //! crash, hang or run out of memory without taking the daemon along.
 //!
 //! In the daemon, a user's [`Worker`] thread drives that user's [`Helpers`], and each recording keeps
-//! the [`Names`] that it has been given. The other modules here run in the symbolizer.
+//! the [`Names`] that it has been given. `serve` runs in the symbolizer.
 
-mod allocators;
-mod demangle;
-mod elf;
 mod helper;
-mod locate;
 mod names;
 mod serve;
-mod table;
 mod worker;
 
 pub(crate) use helper::Helpers;

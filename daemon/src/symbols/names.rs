@@ -7,11 +7,13 @@ use std::sync::{Arc, OnceLock};
 use foldhash::HashMap;
 use heapd_profile::{Frame, Line, Module};
 use heapd_protos::symbols::{self as proto, Answer, Request};
+use heapd_wire::hello::Hello;
 use heapd_wire::record;
 use parking_lot::Mutex;
 
 use super::Helpers;
 use crate::books::{Place, Sheet};
+use crate::clock;
 use crate::peer::Peer;
 
 const ADDRESSES_PER_REQUEST: usize = 4096;
@@ -19,6 +21,7 @@ const ADDRESSES_PER_REQUEST: usize = 4096;
 pub struct Names {
     recording: u64,
     peer: Peer,
+    perf_map: proto::PerfMap,
     static_allocator: OnceLock<String>,
     known: Mutex<Known>,
 }
@@ -32,8 +35,12 @@ struct Known {
 }
 
 impl Names {
-    pub fn new(recording: u64, peer: Peer) -> Self {
-        Self { recording, peer, static_allocator: OnceLock::new(), known: Mutex::default() }
+    pub fn new(recording: u64, peer: Peer, hello: &Hello) -> Self {
+        let (now, second) = (clock::now(), 1_000_000_000);
+        let start = (now.unix_ns - now.boot_ns) / second + hello.start_ticks / procfs::ticks_per_second();
+        let perf_map =
+            proto::PerfMap { own_pid: hello.pid, uid: peer.rights.uid, start_unix_seconds: start as i64 - 1 };
+        Self { recording, peer, perf_map, static_allocator: OnceLock::new(), known: Mutex::default() }
     }
 
     /// Opens the module's file now, since it may be deleted or replaced before the first dump.
@@ -60,20 +67,19 @@ impl Names {
         }
         let indices: HashMap<u16, u32> = sheet.modules.iter().map(|module| module.id).zip(0..).collect();
         let mut known = self.known.lock();
-        let mut wanted = BTreeMap::<u32, Vec<(usize, u64)>>::new();
+        let mut wanted = BTreeMap::<Option<u32>, Vec<(usize, u64)>>::new();
         for (index, place) in sheet.places.iter().enumerate().skip(known.lines.len()) {
             known.lines.push(match place {
                 Place::Marker(name) => [Line::named(name)].into(),
                 Place::Code(frame) => {
-                    if let Some(&module) = indices.get(&frame.module()) {
-                        wanted.entry(module).or_default().push((index, frame.address()));
-                    }
+                    let module = indices.get(&frame.module()).copied();
+                    wanted.entry(module).or_default().push((index, frame.address()));
                     Arc::default()
                 }
             });
         }
         for (module, places) in wanted {
-            self.look_up(&sheet.modules[module as usize], &places, &mut known, helpers);
+            self.look_up(module.map(|index| &*sheet.modules[index as usize]), &places, &mut known, helpers);
         }
 
         let frames = sheet.places.iter().zip(known.lines.iter().cloned()).map(|(place, lines)| match place {
@@ -86,18 +92,23 @@ impl Names {
         (modules.collect(), frames.collect())
     }
 
+    /// Without a module, the places are in generated code.
     fn look_up(
         &self,
-        module: &record::Module,
+        module: Option<&record::Module>,
         places: &[(usize, u64)],
         known: &mut Known,
         helpers: &mut Helpers,
     ) {
+        let generated =
+            || Request { pid: self.peer.pid, perf_map: Some(self.perf_map), ..Request::default() };
         for places in places.chunks(ADDRESSES_PER_REQUEST) {
             let addresses = places.iter().map(|&(_, address)| address).collect();
-            let Answer { places: found, strings, missing, .. } =
-                helpers.ask(&self.peer.rights, &Request { addresses, ..self.request(module) });
-            known.missing.entry(module.id).or_insert(missing);
+            let Answer { places: found, strings, missing, .. } = helpers.ask(
+                &self.peer.rights,
+                &Request { addresses, ..module.map_or_else(generated, |it| self.request(it)) },
+            );
+            module.map(|module| known.missing.entry(module.id).or_insert(missing));
             if found.is_empty() {
                 return;
             }
@@ -131,6 +142,8 @@ fn describe(module: &record::Module, missing: Option<&String>) -> Module {
     Module {
         path: String::from_utf8_lossy(&module.path).into(),
         build_id: module.build_id.clone(),
+        fingerprint: module.fingerprint,
+        has_offsets: false,
         start: module.code_start.wrapping_add(bias),
         end: module.code_end.wrapping_add(bias),
         file_offset: module.code_file_offset,

@@ -10,24 +10,19 @@ use std::process::ExitCode;
 use std::rc::{Rc, Weak};
 
 use foldhash::HashMap;
+use heapd_binaries::{Elf, FileId, Missing, Search, Table, allocators, perf_map};
 use heapd_protos::symbols::{Answer, Line, Module, Place, Request, Rights, Setup};
 use indexmap::{IndexMap, IndexSet};
 use nix::sys::resource::{Resource, setrlimit};
 use nix::unistd::{self, Gid, Uid};
 
-use super::elf::{Elf, FileId};
-use super::locate::Search;
-use super::table::Table;
-use super::{SYMBOLIZER_ARGUMENT, allocators};
+use super::SYMBOLIZER_ARGUMENT;
 use crate::framing;
 
 const MAX_MEMORY_BYTES: u64 = 4 << 30;
 /// How many modules stay parsed.
 const MAX_TABLES: usize = 64;
 const MAX_ALLOCATOR_VERDICTS: usize = 4096;
-const MAX_STRING_BYTES: usize = 4096;
-/// How deep inlining is followed at one address.
-const MAX_LINES: usize = 128;
 
 /// Does a symbolizer's whole work, if this process was started to be one.
 pub fn serve_if_asked() -> Option<ExitCode> {
@@ -45,10 +40,7 @@ fn serve() -> io::Result<()> {
     confined?;
 
     let debug_dirs = setup.debug_dirs.into_iter().map(|dir| OsString::from_vec(dir).into());
-    let mut symbolizer = Symbolizer {
-        debug_dirs: debug_dirs.chain(["/usr/lib/debug".into()]).collect(),
-        ..Symbolizer::default()
-    };
+    let mut symbolizer = Symbolizer { debug_dirs: debug_dirs.collect(), ..Symbolizer::default() };
     while let Ok(request) = framing::receive(&daemon) {
         framing::send(&daemon, &symbolizer.answer(request))?;
     }
@@ -85,17 +77,33 @@ struct Symbolizer {
 
 impl Symbolizer {
     fn answer(&mut self, request: Request) -> Answer {
+        let search = Search::new(request.pid, &self.debug_dirs);
+        if let Some(map) = request.perf_map {
+            let names = perf_map::names(&map, &search, &request.addresses).into_iter();
+            return answer_with(
+                names.map(|name| name.as_deref().map(heapd_profile::Line::named).into_iter().collect()),
+            );
+        }
         let Some(module) = request.module else {
             self.pinned.remove(&request.recording);
             self.open.retain(|_, elf| elf.strong_count() > 0);
             return Answer::default();
         };
-        let search = Search::new(request.pid, self.debug_dirs.clone());
         let elf = match self.pin(request.recording, &module, &search) {
             Ok(elf) => elf,
-            Err(missing) => return Answer { missing, ..Answer::default() },
+            Err(missing) => return Answer { missing: missing.to_string(), ..Answer::default() },
         };
         let mut answer = Answer::default();
+        if !request.addresses.is_empty() {
+            let table =
+                self.tables.shift_remove(&elf.id).unwrap_or_else(|| Table::load(&elf, &module, &search));
+            answer = answer_with(request.addresses.iter().map(|&address| table.lines(address)));
+            if table.is_stripped {
+                answer.missing = "stripped; install the debug package, or build with -g".into();
+            }
+            self.tables.insert(elf.id, table);
+            self.tables.drain(..self.tables.len().saturating_sub(MAX_TABLES));
+        }
         if request.find_allocator {
             if self.allocators.len() >= MAX_ALLOCATOR_VERDICTS {
                 self.allocators.clear();
@@ -103,17 +111,10 @@ impl Symbolizer {
             answer.static_allocator =
                 (*self.allocators.entry(elf.id).or_insert_with(|| allocators::find(&elf))).into();
         }
-        if !request.addresses.is_empty() {
-            let table =
-                self.tables.shift_remove(&elf.id).unwrap_or_else(|| Table::load(&elf, &module, &search));
-            look_up(&table, &request.addresses, &mut answer);
-            self.tables.insert(elf.id, table);
-            self.tables.drain(..self.tables.len().saturating_sub(MAX_TABLES));
-        }
         answer
     }
 
-    fn pin(&mut self, recording: u64, module: &Module, search: &Search) -> Result<Rc<Elf>, String> {
+    fn pin(&mut self, recording: u64, module: &Module, search: &Search) -> Result<Rc<Elf>, Missing> {
         let pinned = self.pinned.entry(recording).or_default();
         if let Some(elf) = pinned.get(module).filter(|elf| elf.is_unchanged()) {
             return Ok(elf.clone());
@@ -126,23 +127,12 @@ impl Symbolizer {
     }
 }
 
-fn look_up(table: &Table, addresses: &[u64], answer: &mut Answer) {
-    let mut strings = IndexSet::<String>::new();
-    let mut intern = |mut text: String| {
-        text.truncate(text.floor_char_boundary(MAX_STRING_BYTES));
-        strings.insert_full(text).0 as u32
+fn answer_with(places: impl Iterator<Item = Vec<heapd_profile::Line>>) -> Answer {
+    let mut strings = IndexSet::new();
+    let mut line = |line: heapd_profile::Line| {
+        let [function, file] = [line.function, line.file].map(|text| strings.insert_full(text).0 as u32);
+        Line { function, file, number: line.number }
     };
-    for &address in addresses {
-        let lines = table.lines(address).into_iter().take(MAX_LINES);
-        let lines = lines.map(|line| Line {
-            function: intern(line.function),
-            file: intern(line.file),
-            number: line.number,
-        });
-        answer.places.push(Place { lines: lines.collect() });
-    }
-    answer.strings = strings.into_iter().collect();
-    if table.is_stripped {
-        answer.missing = "stripped; install the debug package, or build with -g".into();
-    }
+    let places = places.map(|lines| Place { lines: lines.into_iter().map(&mut line).collect() }).collect();
+    Answer { places, strings: strings.iter().map(|text| text.to_string()).collect(), ..Answer::default() }
 }

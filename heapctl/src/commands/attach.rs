@@ -19,6 +19,10 @@ const LOOKING_PERIOD: Duration = Duration::from_millis(100);
 
 /// Start to profile running processes, in heapd or, with --duration or -o, into a file
 #[derive(clap::Args)]
+#[command(after_help = "Examples:
+  heapctl attach 4242 --duration 30s -o shop.pftrace
+  heapctl attach --unit shop.service --interval 64k
+  heapctl attach --name 'php-fpm*'")]
 pub struct Attach {
     #[command(flatten)]
     targets: Targets,

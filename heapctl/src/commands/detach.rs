@@ -9,6 +9,9 @@ use crate::targets::{self, Targets};
 
 /// Stop profiling processes; heapd keeps their last profiles
 #[derive(clap::Args)]
+#[command(after_help = "Examples:
+  heapctl detach 4242
+  heapctl detach --unit shop.service")]
 pub struct Detach {
     #[command(flatten)]
     targets: Targets,

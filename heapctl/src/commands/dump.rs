@@ -6,11 +6,16 @@ use heapd_profile::perfetto;
 
 use crate::arguments::Profile;
 use crate::client::Client;
+use crate::input::{DebugDirs, Symbols};
 use crate::output::{self, Format};
+use crate::progress;
 use crate::summary::Summary;
 
 /// Save the profile of a process that heapd records, or has recorded
 #[derive(clap::Args)]
+#[command(after_help = "Examples:
+  heapctl dump 4242
+  heapctl dump 4242 -o shop.pb.gz --debug-dir build")]
 pub struct Dump {
     pid: u32,
     #[command(flatten)]
@@ -21,7 +26,7 @@ pub struct Dump {
 
 impl Dump {
     pub fn run(self) -> Result<()> {
-        self.destination.save(&self.client.dump(self.pid)?, None)
+        self.destination.save(&progress::show("Reading symbols", None, |_| self.client.dump(self.pid))?, None)
     }
 }
 
@@ -33,19 +38,24 @@ pub struct Destination {
     /// What pprof opens on
     #[arg(long, value_enum, default_value_t)]
     profile: Profile,
+    #[command(flatten)]
+    debug_dirs: DebugDirs,
 }
 
 impl Destination {
     /// Writes a trace from heapd, and sums it up. `stem` takes the place of the default `NAME.PID`.
     pub fn save(self, trace: &[u8], stem: Option<&str>) -> Result<()> {
-        let processes = perfetto::read(trace).context("cannot read heapd's answer")?;
+        let mut processes = perfetto::read(trace).context("cannot read heapd's answer")?;
+        let mut symbols = Symbols::new(&self.debug_dirs, 0);
+        symbols.complete_visibly(&mut processes);
+        symbols.failures().iter().try_for_each(|failure| writeln!(io::stderr(), "{failure}"))?;
         let process = &processes[0];
         let path = self.output.or(stem.map(|stem| format!("{stem}.pftrace").into()));
         let path = path.unwrap_or_else(|| Format::Perfetto.file_name(process.name(), process.pid));
         let format = Format::of(&path).unwrap_or(Format::Perfetto);
         output::save(&path, |draft| match format {
-            Format::Perfetto => draft.write_all(trace),
-            Format::Pprof => format.write(&processes, self.profile.into(), draft),
+            Format::Perfetto if !symbols.has_added => draft.write_all(trace),
+            _ => format.write(&processes, self.profile.into(), draft),
         })?;
         Ok(writeln!(io::stderr(), "{}{}", Summary::of(process), format.announce(&path))?)
     }

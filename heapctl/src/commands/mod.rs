@@ -1,12 +1,21 @@
 //! `heapctl`'s commands, one to a file.
 
 mod attach;
+mod check;
 mod convert;
 mod detach;
+mod diff;
+mod disasm;
 mod dump;
+mod flame;
+mod list;
 mod ps;
+mod report;
 mod run;
 mod saved;
+mod top;
+mod watch;
+mod weblist;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
@@ -15,7 +24,12 @@ use anyhow::Result;
 
 /// Finds out which lines of a program hold its heap memory.
 #[derive(clap::Parser)]
-#[command(name = "heapctl", version, max_term_width = 100)]
+#[command(name = "heapctl", version, max_term_width = 100, args_override_self = true)]
+#[command(after_help = "Examples:
+  heapctl run -o app.pftrace -- ./app
+  heapctl attach 4242 --duration 30s -o app.pftrace
+  heapctl top app.pftrace
+  heapctl report app.pftrace -o app.html")]
 pub struct Heapctl {
     #[command(subcommand)]
     command: Command,
@@ -29,8 +43,18 @@ enum Command {
     Ps(ps::Ps),
     Dump(dump::Dump),
     Saved(saved::Saved),
+    Top(top::Top),
+    List(list::List),
+    Disasm(disasm::Disasm),
+    Weblist(weblist::Weblist),
+    Flame(flame::Flame),
+    Diff(diff::Diff),
+    Report(report::Report),
+    Watch(watch::Watch),
+    Check(check::Check),
     Convert(convert::Convert),
     /// Print the path of libheapshim.so, for LD_PRELOAD
+    #[command(after_help = "Examples:\n  LD_PRELOAD=$(heapctl shim) ./app")]
     Shim,
 }
 
@@ -40,6 +64,15 @@ impl Heapctl {
             Command::Run(run) => return run.run(),
             Command::Attach(attach) => return attach.run(),
             Command::Detach(detach) => return detach.run(),
+            Command::Check(check) => return check.run(),
+            Command::Top(top) => top.run()?,
+            Command::List(list) => list.run()?,
+            Command::Disasm(disasm) => disasm.run()?,
+            Command::Weblist(weblist) => weblist.run()?,
+            Command::Flame(flame) => flame.run()?,
+            Command::Diff(diff) => diff.run()?,
+            Command::Report(report) => report.run()?,
+            Command::Watch(watch) => watch.run()?,
             Command::Saved(saved) => saved.run()?,
             Command::Ps(ps) => ps.run()?,
             Command::Dump(dump) => dump.run()?,

@@ -13,6 +13,9 @@ const MAX_COMMAND_CHARS: usize = 80;
 
 /// List your processes that heapd is recording
 #[derive(clap::Args)]
+#[command(after_help = "Examples:
+  heapctl ps
+  heapctl ps --all")]
 pub struct Ps {
     /// Also list those that have ended
     #[arg(short, long)]
@@ -63,7 +66,7 @@ impl Ps {
 
 fn state(health: &Health) -> &'static str {
     match health.state() {
-        State::Unknown => "unknown",
+        State::Unknown | State::GivenUp => "unknown",
         State::Running => "running",
         State::Ended => "ended",
         State::Replaced => "replaced",

@@ -17,6 +17,10 @@ const WHY_UNSEEN: &str = "it is static, setuid, 32-bit or on musl, or it runs wi
 
 /// Run a command and profile it and its descendants; no heapd is needed
 #[derive(clap::Args)]
+#[command(after_help = "Examples:
+  heapctl run -- ./app --port 8080
+  heapctl run --interval 1 -o exact.pb.gz -- ./tests
+  heapctl run --every 10s -- make -j4")]
 pub struct Run {
     #[command(flatten)]
     options: Options,
@@ -86,7 +90,7 @@ fn own_filters() -> Option<String> {
 
 fn warn_of_gaps(outcome: &mut Outcome, name: &str, pid: u32) {
     if !outcome.fates.contains_key(&pid) {
-        outcome.summary.warn(&format!("{name} {pid}"), format!("not recorded: {WHY_UNSEEN}"));
+        outcome.summary.provenance.warn(&format!("{name} {pid}"), format!("not recorded: {WHY_UNSEEN}"));
     }
     for (pid, (_, name, state)) in &outcome.fates {
         let warning = match state {
@@ -96,6 +100,6 @@ fn warn_of_gaps(outcome: &mut Outcome, name: &str, pid: u32) {
                 .into(),
             _ => continue,
         };
-        outcome.summary.warn(&format!("{name} {pid}"), warning);
+        outcome.summary.provenance.warn(&format!("{name} {pid}"), warning);
     }
 }

@@ -10,6 +10,9 @@ use crate::client::Client;
 
 /// List the profiles that heapd's triggers have saved, or fetch one
 #[derive(clap::Args)]
+#[command(after_help = "Examples:
+  heapctl saved
+  heapctl saved NAME -o oom.pftrace")]
 pub struct Saved {
     /// The one to fetch, as it is listed
     name: Option<String>,

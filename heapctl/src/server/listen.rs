@@ -33,7 +33,7 @@ pub fn http(config: &config::Http) -> Result<Option<Http>> {
             anyhow!("cannot listen at {given}: {error}; write an address such as 127.0.0.1:6061")
         })?
         .collect();
-    let token = config.token_file.as_deref().map(read_token).transpose()?;
+    let token = config.token_file.as_deref().map(crate::token::read).transpose()?;
     if token.is_none() && !addresses.iter().all(|address| address.ip().is_loopback()) {
         bail!(
             "{given} is not on loopback, so it needs a token; put a secret in a file, and name that with --http-token-file"
@@ -42,20 +42,6 @@ pub fn http(config: &config::Http) -> Result<Option<Http>> {
     let listener = TcpListener::bind(&addresses[..])
         .map_err(|error| anyhow!("cannot listen at {given}: {error}; choose another address or port"))?;
     Ok(Some(Http { listener, token }))
-}
-
-fn read_token(path: &Path) -> Result<String> {
-    let text = fs::read_to_string(path).map_err(|error| {
-        anyhow!("cannot read {}: {error}; name a text file with the token", path.display())
-    })?;
-    let token = text.trim_start_matches('\u{feff}').trim();
-    if token.is_empty() || !token.bytes().all(|byte| byte.is_ascii_graphic()) {
-        bail!(
-            "{} holds no token; put one word of ASCII in it, such as the output of `openssl rand -hex 16`",
-            path.display()
-        );
-    }
-    Ok(token.into())
 }
 
 pub fn control(path: &Path) -> Result<(UnixListener, Option<Claim>)> {

@@ -25,6 +25,10 @@ use crate::sockets;
 /// Keeps the heap profiles of running programs, for heapctl and a fleet's collectors to fetch.
 #[derive(clap::Parser)]
 #[command(name = "heapd", version, max_term_width = 100)]
+#[command(after_help = "Examples:
+  heapd --state-dir /var/lib/heapd
+  heapd --http 127.0.0.1:6061
+  heapd --check --config heapd.toml")]
 pub struct Heapd {
     /// Listen here [default: $HEAPD_SOCKET, else $XDG_RUNTIME_DIR/heapd/heapd.sock, else
     /// /run/heapd/heapd.sock]

@@ -1,6 +1,8 @@
 //! Perfetto traces. `docs/formats.md` describes what is in ours.
 
+mod heap;
 mod read;
+mod tables;
 mod write;
 
 use std::collections::BTreeMap;
@@ -8,7 +10,7 @@ use std::sync::Arc;
 
 use crate::Line;
 
-pub use read::{ReadError, read};
+pub use read::read;
 pub use write::{TraceWriter, to_bytes};
 
 /// The lines of frames: by path and build id, then by address.
@@ -21,6 +23,7 @@ const CLOCK_BOOTTIME: u32 = 6;
 const STATE_CLEARED: u32 = 1;
 const NEEDS_STATE: u32 = 2;
 
+const MALLOC_HEAP: &str = "libc.malloc";
 /// The mapping of the frames that have no module.
 const NO_MODULE: &str = "/[no module]";
 /// Ends every stack. Perfetto counts a leaf's bytes once for each function inlined in it.

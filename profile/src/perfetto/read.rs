@@ -1,48 +1,24 @@
-//! Reads a trace back: the last dump of each recording.
+//! Reads a trace of ours or of heapprofd's: the last totals of each heap of each process.
 
-use std::collections::BTreeMap;
-
+use flate2::read::ZlibDecoder;
 use foldhash::HashMap;
 use heapd_protos::perfetto::{self as proto, TracePacket};
 use prost::Message;
 
-use super::{CLOCK_BOOTTIME, CLOCK_MONOTONIC_COARSE, CLOCK_REALTIME, LEAF, NO_MODULE, Symbols};
-use crate::health::Health;
-use crate::model::address_label;
-use crate::{Clock, Frame, Line, Module, Process, Sample, Totals};
+use super::heap::Heap;
+use super::tables::Tables;
+use super::{CLOCK_BOOTTIME, CLOCK_MONOTONIC_COARSE, CLOCK_REALTIME, MALLOC_HEAP, STATE_CLEARED, Symbols};
+use crate::demangle::demangle;
+use crate::input::{self, ReadError, fields, text};
+use crate::{Clock, Line, Process};
 
-/// Field 1, length-delimited.
-const PACKET_TAG: u8 = 0x0a;
-
-#[derive(Debug, PartialEq, Eq, thiserror::Error)]
-pub enum ReadError {
-    #[error("it is empty; record it again")]
-    Empty,
-    #[error("it is not a Perfetto trace; give a .pftrace file from `heapctl run` or `heapctl dump`")]
-    Foreign,
-    #[error("it is cut off or damaged at byte {0}; copy or record it again")]
-    Damaged(usize),
-    #[error("it names a {0} that it does not hold; record it again")]
-    Dangling(&'static str),
-    #[error("it holds no heap profile; give a .pftrace file from `heapctl run` or `heapctl dump`")]
-    NoProfile,
-}
+/// Perfetto itself writes none over 10 MB. Decoding can take 50 times a packet's size.
+const MAX_PACKET_BYTES: usize = 64 << 20;
 
 pub fn read(trace: &[u8]) -> Result<Vec<Process>, ReadError> {
-    let mut reader = Reader::default();
-    let mut rest = trace;
-    while let Some((&tag, mut packet)) = rest.split_first() {
-        let offset = trace.len() - rest.len();
-        let error = if offset == 0 { ReadError::Foreign } else { ReadError::Damaged(offset) };
-        reader.take(
-            TracePacket::decode_length_delimited(&mut packet)
-                .ok()
-                .filter(|_| tag == PACKET_TAG)
-                .ok_or(error)?,
-        )?;
-        rest = packet;
-    }
-    if reader.sequences.values().any(|sequence| sequence.continued) {
+    let mut reader = Reader { unpacking_budget: input::unpacking_budget(trace), ..Reader::default() };
+    reader.take_all(trace, true)?;
+    if reader.sequences.values().any(|sequence| !sequence.unfinished.is_empty()) {
         return Err(ReadError::Damaged(trace.len()));
     }
     match reader.finish() {
@@ -54,14 +30,53 @@ pub fn read(trace: &[u8]) -> Result<Vec<Process>, ReadError> {
 
 #[derive(Default)]
 struct Reader {
+    unpacking_budget: u64,
     clock: Clock,
-    sequences: BTreeMap<u32, Sequence>,
+    sequences: HashMap<u32, Sequence>,
+    heaps: Vec<Heap>,
+    /// By pid. A sequence's own entry comes first, since an exec changes it.
+    processes: HashMap<u32, proto::process_tree::Process>,
     symbols: Symbols,
 }
 
+#[derive(Default)]
+struct Sequence {
+    tables: Tables,
+    processes: HashMap<u32, proto::process_tree::Process>,
+    /// By pid and name, their indices in the reader's.
+    heaps: HashMap<(u32, String), usize>,
+    /// Dumps that are continued. What they name may come with a later part.
+    unfinished: Vec<proto::ProcessHeapSamples>,
+}
+
 impl Reader {
-    fn take(&mut self, packet: TracePacket) -> Result<(), ReadError> {
+    fn take_all(&mut self, packets: &[u8], is_outermost: bool) -> Result<(), ReadError> {
+        let error = |offset| match offset {
+            _ if !is_outermost => ReadError::BadCompression,
+            0 => ReadError::Foreign,
+            _ => ReadError::Damaged(offset),
+        };
+        for field in fields(packets) {
+            let field = field.map_err(error)?;
+            let bytes = field.payload.filter(|_| field.number == 1).ok_or(error(field.offset))?;
+            if bytes.len() > MAX_PACKET_BYTES {
+                return Err(ReadError::TooMany("64 MiB in one packet"));
+            }
+            let mut packet = TracePacket::decode(bytes).map_err(|_| error(field.offset))?;
+            if let Some(packed) = packet.compressed_packets.take().filter(|_| is_outermost) {
+                let unpacked = input::unpack(ZlibDecoder::new(&*packed), &mut self.unpacking_budget)?;
+                self.take_all(&unpacked, false)?;
+            }
+            self.take(packet, error(field.offset))?;
+        }
+        Ok(())
+    }
+
+    fn take(&mut self, packet: TracePacket, damaged: ReadError) -> Result<(), ReadError> {
         let sequence = self.sequences.entry(packet.trusted_packet_sequence_id()).or_default();
+        if packet.sequence_flags() & STATE_CLEARED != 0 || packet.incremental_state_cleared() {
+            *sequence = Sequence::default();
+        }
         for clock in packet.clock_snapshot.into_iter().flat_map(|snapshot| snapshot.clocks) {
             match clock.clock_id() {
                 CLOCK_BOOTTIME => self.clock.boot_ns = clock.timestamp(),
@@ -71,40 +86,44 @@ impl Reader {
             }
         }
         for entry in packet.process_tree.into_iter().flat_map(|tree| tree.processes) {
-            let process = &mut sequence.process;
-            (process.ppid, process.uid) = (entry.ppid() as u32, entry.uid() as u32);
-            process.cmdline = entry.cmdline.iter().map(|text| String::from_utf8_lossy(text).into()).collect();
+            sequence.processes.insert(entry.pid() as u32, entry.clone());
+            self.processes.insert(entry.pid() as u32, entry);
         }
-        if let Some(data) = packet.interned_data {
-            sequence.intern(data)?;
-        }
-        if let Some(profile) = packet.profile_packet {
-            sequence.continued = profile.continued();
-            profile.process_dumps.into_iter().try_for_each(|dump| sequence.add_dump(dump))?;
-        }
-        if let Some(symbols) = packet.module_symbols {
-            let line = |line: &proto::module_symbols::Line| Line {
-                function: line.function_name().into(),
-                file: line.source_file_name().into(),
-                number: line.line_number(),
-            };
-            let frames = self.symbols.entry((symbols.path().into(), symbols.build_id().into())).or_default();
-            for address in &symbols.address_symbols {
-                frames.insert(address.address(), address.lines.iter().map(line).collect());
+        packet.interned_data.into_iter().for_each(|data| sequence.tables.intern(data));
+        if let Some(mut profile) = packet.profile_packet {
+            sequence.tables.intern_from(&mut profile).ok_or(damaged)?;
+            sequence.unfinished.append(&mut profile.process_dumps);
+            if !profile.continued() {
+                sequence.finish_dumps(&mut self.heaps)?;
             }
         }
+        packet.module_symbols.into_iter().for_each(|symbols| self.take_symbols(&symbols));
         Ok(())
     }
 
+    fn take_symbols(&mut self, symbols: &proto::ModuleSymbols) {
+        let line = |line: &proto::module_symbols::Line| Line {
+            function: demangle(&text::<String>(line.function_name())).into(),
+            file: text(line.source_file_name()),
+            number: line.line_number(),
+        };
+        let frames = self.symbols.entry((text(symbols.path()), symbols.build_id().into())).or_default();
+        for address in symbols.address_symbols.iter().filter(|address| !address.lines.is_empty()) {
+            frames.insert(address.address(), address.lines.iter().map(line).collect());
+        }
+    }
+
     fn finish(self) -> Vec<Process> {
-        let Self { clock, sequences, symbols } = self;
-        let recordings = sequences.into_iter().filter(|(_, sequence)| sequence.start_ns.is_some());
-        let finish = |(id, sequence): (u32, Sequence)| {
-            let mut process = Process { recording: id.into(), ..sequence.process };
+        let Self { clock, heaps, processes, symbols, .. } = self;
+        let finish = |(heap, recording): (Heap, u64)| {
+            let mut process = Process { recording, ..heap.finish() };
+            if let Some(entry) = processes.get(&process.pid).filter(|_| process.cmdline.is_empty()) {
+                name(&mut process, entry);
+            }
             let since_snapshot_ns = process.time.monotonic_ns.wrapping_sub(clock.monotonic_ns);
             process.time.boot_ns = clock.boot_ns.wrapping_add(since_snapshot_ns);
-            process.time.unix_ns = clock.unix_ns.wrapping_add(since_snapshot_ns);
-            process.samples.retain(|sample| sample.totals != Totals::default());
+            process.time.unix_ns =
+                if clock.unix_ns == 0 { 0 } else { clock.unix_ns.wrapping_add(since_snapshot_ns) };
             let tables: Vec<_> = (process.modules.iter())
                 .map(|module| symbols.get(&(module.path.clone(), module.build_id.clone())))
                 .collect();
@@ -115,98 +134,29 @@ impl Reader {
             }
             process
         };
-        recordings.map(finish).collect()
+        heaps.into_iter().zip(1..).map(finish).collect()
     }
-}
-
-/// The maps lead from the trace's ids to indices in `process`.
-#[derive(Default)]
-struct Sequence {
-    process: Process,
-    start_ns: Option<u64>,
-    continued: bool,
-    names: HashMap<u64, Vec<u8>>,
-    build_ids: HashMap<u64, Vec<u8>>,
-    paths: HashMap<u64, Vec<u8>>,
-    modules: HashMap<u64, Option<u32>>,
-    /// `None` for the leaf that the writer adds.
-    frames: HashMap<u64, Option<u32>>,
-    samples: HashMap<u64, usize>,
 }
 
 impl Sequence {
-    fn intern(&mut self, data: proto::InternedData) -> Result<(), ReadError> {
-        let entry = |string: proto::InternedString| (string.iid(), string.str.unwrap_or_default());
-        self.names.extend(data.function_names.into_iter().map(entry));
-        self.build_ids.extend(data.build_ids.into_iter().map(entry));
-        self.paths.extend(data.mapping_paths.into_iter().map(entry));
-        data.mappings.into_iter().try_for_each(|mapping| self.add_mapping(mapping))?;
-        data.frames.into_iter().try_for_each(|frame| self.add_frame(frame))?;
-        for stack in data.callstacks {
-            let frames = stack.frame_ids.iter().rev().map(|id| find(&self.frames, *id, "frame").copied());
-            let frames = frames.filter_map(Result::transpose).collect::<Result<_, _>>()?;
-            self.samples.insert(stack.iid(), self.process.samples.len());
-            self.process.samples.push(Sample { frames, totals: Totals::default() });
+    fn finish_dumps(&mut self, heaps: &mut Vec<Heap>) -> Result<(), ReadError> {
+        for dump in self.unfinished.drain(..) {
+            let (pid, heap_name) = (dump.pid() as u32, text::<String>(dump.heap_name()));
+            let index = *self.heaps.entry((pid, heap_name.clone())).or_insert_with(|| {
+                let mut heap = Heap::default();
+                heap.process.pid = pid;
+                heap.process.heap = if heap_name == MALLOC_HEAP { String::new() } else { heap_name };
+                self.processes.get(&pid).inspect(|entry| name(&mut heap.process, entry));
+                heaps.push(heap);
+                heaps.len() - 1
+            });
+            heaps[index].add_dump(dump, &self.tables)?;
         }
-        Ok(())
-    }
-
-    fn add_mapping(&mut self, mapping: proto::Mapping) -> Result<(), ReadError> {
-        let mut path = String::new();
-        for &id in &mapping.path_string_ids {
-            path += "/";
-            path += String::from_utf8_lossy(find(&self.paths, id, "path")?).trim_start_matches('/');
-        }
-        let index = (path != NO_MODULE).then_some(self.process.modules.len() as u32);
-        self.modules.insert(mapping.iid(), index);
-        let start_in_file =
-            mapping.exact_offset().wrapping_sub(mapping.start_offset()).wrapping_add(mapping.load_bias());
-        self.process.modules.extend(index.map(|_| Module {
-            path,
-            build_id: self.build_ids.get(&mapping.build_id()).cloned().unwrap_or_default(),
-            start: mapping.start(),
-            end: mapping.end(),
-            file_offset: mapping.exact_offset(),
-            bias: mapping.start().wrapping_sub(start_in_file),
-            missing_symbols: mapping.missing_symbols,
-        }));
-        Ok(())
-    }
-
-    fn add_frame(&mut self, frame: proto::Frame) -> Result<(), ReadError> {
-        let module = *find(&self.modules, frame.mapping_id(), "mapping")?;
-        let name = String::from_utf8_lossy(find(&self.names, frame.function_name_id(), "name")?);
-        let index = (module.is_some() || name != LEAF).then_some(self.process.frames.len() as u32);
-        self.frames.insert(frame.iid(), index);
-        let label = address_label(module.map(|at| &self.process.modules[at as usize]), frame.rel_pc());
-        let lines = (name != label && !name.is_empty()).then(|| Line::named(&name)).into_iter().collect();
-        self.process.frames.extend(index.map(|_| Frame { module, address: frame.rel_pc(), lines }));
-        Ok(())
-    }
-
-    fn add_dump(&mut self, dump: proto::ProcessHeapSamples) -> Result<(), ReadError> {
-        for sample in &dump.samples {
-            let index = *find(&self.samples, sample.callstack_id(), "stack")?;
-            self.process.samples[index].totals = Totals {
-                allocated_bytes: sample.self_allocated(),
-                freed_bytes: sample.self_freed(),
-                allocated_blocks: sample.alloc_count(),
-                freed_blocks: sample.free_count(),
-                allocated_variance: sample.allocated_variance().into(),
-                live_variance: sample.live_variance().into(),
-            };
-        }
-        let process = &mut self.process;
-        process.pid = dump.pid() as u32;
-        process.time.monotonic_ns = dump.timestamp();
-        process.duration_ns =
-            dump.timestamp().saturating_sub(*self.start_ns.get_or_insert(dump.start_timestamp()));
-        let interval_bytes = dump.sampling_interval_bytes();
-        process.health = dump.health.unwrap_or(Health { interval_bytes, ..Health::default() });
         Ok(())
     }
 }
 
-fn find<'a, T>(table: &'a HashMap<u64, T>, id: u64, what: &'static str) -> Result<&'a T, ReadError> {
-    table.get(&id).ok_or(ReadError::Dangling(what))
+fn name(process: &mut Process, entry: &proto::process_tree::Process) {
+    (process.ppid, process.uid) = (entry.ppid() as u32, entry.uid() as u32);
+    process.cmdline = entry.cmdline.iter().map(|argument| text(argument)).collect();
 }

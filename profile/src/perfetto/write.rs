@@ -11,8 +11,8 @@ use heapd_protos::perfetto::{self as proto, TracePacket, module_symbols};
 use prost::Message;
 
 use super::{
-    CLOCK_BOOTTIME, CLOCK_MONOTONIC_COARSE, CLOCK_REALTIME, LEAF, NEEDS_STATE, NO_MODULE, STATE_CLEARED,
-    Symbols,
+    CLOCK_BOOTTIME, CLOCK_MONOTONIC_COARSE, CLOCK_REALTIME, LEAF, MALLOC_HEAP, NEEDS_STATE, NO_MODULE,
+    STATE_CLEARED, Symbols,
 };
 use crate::health::{Coverage, Health, State};
 use crate::table::Table;
@@ -59,8 +59,8 @@ impl<W: Write> TraceWriter<W> {
     /// Adds the lines and inlined functions, which must follow the frames that they describe.
     pub fn finish(mut self) -> io::Result<W> {
         let line = |line: &Line| module_symbols::Line {
-            function_name: Some(line.function.to_string()),
-            source_file_name: Some(line.file.to_string()).filter(|file| !file.is_empty()),
+            function_name: Some(line.function.as_bytes().into()),
+            source_file_name: (!line.file.is_empty()).then(|| line.file.as_bytes().into()),
             line_number: Some(line.number),
         };
         for ((path, build_id), frames) in self.symbols {
@@ -69,7 +69,7 @@ impl<W: Write> TraceWriter<W> {
                 lines: lines.iter().map(line).collect(),
             });
             for address_symbols in split(addresses, Message::encoded_len).filter(|part| !part.is_empty()) {
-                let (path, build_id) = (Some(path.clone()), Some(build_id.clone()));
+                let (path, build_id) = (Some(path.clone().into()), Some(build_id.clone()));
                 let module_symbols = Some(proto::ModuleSymbols { path, build_id, address_symbols });
                 write_packet(&mut self.output, TracePacket { module_symbols, ..TracePacket::default() })?;
             }
@@ -169,6 +169,7 @@ impl Sequence {
                 process_dumps: vec![dump],
                 continued: continued.then_some(true),
                 index: Some(self.next_index),
+                ..Default::default()
             });
             packets.push(TracePacket { profile_packet, ..blank.clone() });
             self.next_index += 1;
@@ -198,7 +199,6 @@ impl Sequence {
             totals.resize(self.stacks.len(), Totals::default());
             totals[id as usize - 1] += sample.totals;
         }
-        let variance = |variance: f64| (variance > 0.0).then_some(variance as f32);
         let changed = (1..).zip(&totals).filter(|&(id, now)| self.totals.get(id - 1) != Some(now));
         let changed = changed.map(|(id, now)| proto::HeapSample {
             callstack_id: Some(id as u64),
@@ -206,8 +206,8 @@ impl Sequence {
             self_freed: Some(now.freed_bytes),
             alloc_count: Some(now.allocated_blocks),
             free_count: Some(now.freed_blocks),
-            allocated_variance: variance(now.allocated_variance),
-            live_variance: variance(now.live_variance),
+            variances: now.stored_variances(),
+            ..Default::default()
         });
         let changed = changed.collect();
         self.totals = totals;
@@ -231,9 +231,10 @@ impl Sequence {
                     function_name_id: Some(name),
                     mapping_id: Some(mapping),
                     rel_pc: Some(address),
+                    ..Default::default()
                 })
                 .collect(),
-            callstacks: Vec::new(),
+            ..Default::default()
         };
         let stacks = self.stacks.after(stacks).map(|(iid, frames)| proto::Callstack {
             iid: Some(iid),
@@ -253,7 +254,7 @@ impl Sequence {
             pid: Some(process.pid.into()),
             timestamp: Some(process.time.monotonic_ns),
             start_timestamp: Some(*start_ns),
-            heap_name: Some("libc.malloc".into()),
+            heap_name: Some(if process.heap.is_empty() { MALLOC_HEAP } else { &process.heap }.into()),
             sampling_interval_bytes: Some(health.interval_bytes),
             orig_sampling_interval_bytes: Some(health.interval_bytes),
             from_startup: Some(health.coverage() == Coverage::FromStart),
@@ -282,6 +283,7 @@ fn mapping(iid: u64, module: &Module) -> proto::Mapping {
         exact_offset: Some(module.file_offset),
         load_bias: Some(module.start.wrapping_sub(module.bias).wrapping_sub(module.file_offset)),
         missing_symbols: module.missing_symbols.clone(),
+        fingerprint: Some(module.fingerprint),
     }
 }
 

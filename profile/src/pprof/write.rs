@@ -8,24 +8,17 @@ use flate2::write::GzEncoder;
 use heapd_protos::pprof as proto;
 use prost::Message;
 
-use super::View;
 use crate::table::Table;
 use crate::text::printable;
-use crate::{Frame, Module, Process, Totals, blame, health};
+use crate::{Frame, Measure, Module, Process, Totals, blame, health};
 
-const SAMPLE_TYPES: [(&str, &str); 4] = [
-    ("alloc_objects", "count"),
-    ("alloc_space", "bytes"),
-    ("inuse_objects", "count"),
-    ("inuse_space", "bytes"),
-];
-
-pub fn write(processes: &[Process], view: View, output: impl Write) -> io::Result<()> {
+/// `opening` is the sample type that pprof opens on. The data is the same with each.
+pub fn write(processes: &[Process], opening: Measure, output: impl Write) -> io::Result<()> {
     let mut builder = Builder::default();
     builder.string("");
     processes.iter().for_each(|process| builder.add(process));
     let mut output = GzEncoder::new(output, Compression::fast());
-    output.write_all(&builder.finish(processes, view).encode_to_vec())?;
+    output.write_all(&builder.finish(processes, opening).encode_to_vec())?;
     output.finish()?.flush()
 }
 
@@ -50,19 +43,28 @@ impl Builder {
             process.modules.iter().map(|module| self.modules.id(module.clone())).collect();
         let locations: Vec<u64> =
             process.frames.iter().map(|frame| self.location(process, frame, &mappings)).collect();
-        let label =
-            proto::Label { key: self.string("pid"), str: self.string(process.pid.to_string()), num: 0 };
+        let labels = [("pid", process.pid.to_string()), ("heap", process.heap.clone())];
+        let label: Vec<_> = (labels.into_iter().filter(|(_, value)| !value.is_empty()))
+            .map(|(key, value)| proto::Label { key: self.string(key), str: self.string(value), num: 0 })
+            .collect();
         for sample in process.samples.iter().filter(|sample| sample.totals != Totals::default()) {
-            let Totals { allocated_blocks, allocated_bytes, freed_blocks, freed_bytes, .. } = sample.totals;
-            let [blocks, bytes, freed_blocks, freed_bytes] =
-                [allocated_blocks, allocated_bytes, freed_blocks, freed_bytes]
-                    .map(|it| it.try_into().unwrap_or(i64::MAX));
             self.profile.sample.push(proto::Sample {
                 location_id: sample.frames.iter().map(|&frame| locations[frame as usize]).collect(),
-                value: vec![blocks, bytes, blocks - freed_blocks, bytes - freed_bytes],
-                label: vec![label],
+                value: Measure::ALL.map(|measure| sample.totals.get(measure)).into(),
+                label: label.clone(),
+                variance: sample.totals.stored_variances(),
+                process: self.profile.process.len() as u32,
             });
         }
+        self.profile.process.push(proto::Process {
+            pid: process.pid,
+            uid: process.uid,
+            cmdline: process.cmdline.clone(),
+            health: Some(process.health.clone()),
+            monotonic_ns: process.time.monotonic_ns,
+            duration_ns: process.duration_ns,
+            heap: process.heap.clone(),
+        });
         let remarks =
             [vec![health::basis(&process.health)], health::warnings(&process.health), health::notes(process)];
         for remark in remarks.concat() {
@@ -99,16 +101,19 @@ impl Builder {
             has_filenames: true,
             has_line_numbers: true,
             has_inline_frames: true,
+            bias: (!module.has_offsets).then_some(module.bias),
+            fingerprint: module.fingerprint,
+            missing_symbols: module.missing_symbols.clone(),
         }
     }
 
-    fn finish(mut self, processes: &[Process], view: View) -> proto::Profile {
+    fn finish(mut self, processes: &[Process], opening: Measure) -> proto::Profile {
         let end_ns = processes.iter().map(|process| process.time.unix_ns).max().unwrap_or(0);
         let starts = processes.iter().map(|process| process.time.unix_ns.saturating_sub(process.duration_ns));
         let modules = std::mem::take(&mut self.modules);
         proto::Profile {
-            sample_type: SAMPLE_TYPES.map(|names| self.value_type(names)).into(),
-            default_sample_type: self.string(if view == View::Heap { "inuse_space" } else { "alloc_space" }),
+            sample_type: Measure::ALL.map(|measure| self.value_type((measure.name(), measure.unit()))).into(),
+            default_sample_type: self.string(opening.name()),
             period_type: Some(self.value_type(("space", "bytes"))),
             period: processes.iter().map(|process| process.health.interval_bytes as i64).max().unwrap_or(0),
             time_nanos: end_ns as i64,

@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use heapd_protos::symbols::Module;
 use memmap2::Mmap;
 use object::read::elf::{ElfFile64, ProgramHeader};
-use object::{Endianness, Object, elf};
+use object::{Endianness, Object, ObjectSection, elf};
 
 /// Device, inode, size and time of the last write.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -37,7 +37,7 @@ impl Elf {
         }
         let file = File::open(path_of(&handle))?;
         // SAFETY: a file that changes under the mapping can give wrong answers or crash this process.
-        // That is why it is a process apart, which holds nothing that the file's reader may not see.
+        // That process has the rights of the profile's owner, and holds nothing that they may not see.
         let bytes = unsafe { Mmap::map(&file)? };
         Ok(Self { id: FileId::of(&metadata), file, bytes })
     }
@@ -74,6 +74,26 @@ impl Elf {
         }
     }
 
+    /// A debug file has none.
+    pub fn has_code(&self) -> bool {
+        self.parse()
+            .is_some_and(|elf| elf.section_by_name(".text").is_none_or(|text| text.file_range().is_some()))
+    }
+
+    pub fn modified(&self) -> Option<std::time::SystemTime> {
+        self.file.metadata().and_then(|file| file.modified()).ok()
+    }
+
+    /// What to add to an offset in a mapping that begins at `file_offset`, to get an address as the file
+    /// states it. A debug file has other offsets, so this goes by the segments' order.
+    pub fn shift_of_mapping(&self, file_offset: u64) -> Option<u64> {
+        let elf = self.parse()?;
+        let (headers, endian) = (elf.elf_program_headers(), elf.endian());
+        let mut loads = headers.iter().filter(|header| header.p_type(endian) == elf::PT_LOAD);
+        let segment = loads.find(|header| file_offset == 0 || header.p_flags(endian).0 & elf::PF_X.0 != 0)?;
+        Some((segment.p_vaddr(endian) & !0xfff).wrapping_sub(file_offset))
+    }
+
     fn fingerprint(&self) -> Option<u64> {
         let elf = self.parse()?;
         let (headers, endian) = (elf.elf_program_headers(), elf.endian());
@@ -86,6 +106,6 @@ impl Elf {
     }
 }
 
-fn path_of(file: &File) -> PathBuf {
+pub(crate) fn path_of(file: &File) -> PathBuf {
     format!("/proc/self/fd/{}", file.as_raw_fd()).into()
 }

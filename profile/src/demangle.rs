@@ -9,7 +9,13 @@ pub fn is_mangled(name: &str) -> bool {
     name.starts_with("_Z") || name.starts_with("_R")
 }
 
+/// A name that is not mangled stays as it is.
 pub fn demangle(name: &str) -> String {
+    if is_mangled(name) { symbol(name) } else { name.into() }
+}
+
+/// A name from an ELF file, which may also have a suffix.
+pub fn symbol(name: &str) -> String {
     // A legacy Rust name has dots of its own, and is also valid as C++.
     if let Ok(rust) = rustc_demangle::try_demangle(name) {
         return format!("{rust:#}");
@@ -22,7 +28,6 @@ pub fn demangle(name: &str) -> String {
 
 #[cfg(test)]
 mod tests {
-    use super::demangle;
 
     #[test]
     fn each_language_reads_as_its_source() {
@@ -37,7 +42,7 @@ mod tests {
             // As a C++ type, this would be `float`.
             ("f", "f"),
         ] {
-            assert_eq!(demangle(symbol), name);
+            assert_eq!(super::symbol(symbol), name);
         }
     }
 }

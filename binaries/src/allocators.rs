@@ -2,7 +2,7 @@
 
 use object::{Object, ObjectSection, ObjectSymbol};
 
-use super::elf::Elf;
+use crate::elf::Elf;
 
 struct Allocator {
     name: &'static str,

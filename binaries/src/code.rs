@@ -1,0 +1,118 @@
+//! A module's machine code as text, with the targets of its calls named.
+
+use std::ops::Range;
+
+use addr2line::gimli::{BaseAddresses, EhFrame, LittleEndian, UnwindSection};
+use foldhash::HashMap;
+use heapd_profile::demangle;
+use object::read::elf::ElfFile64;
+use object::{
+    Architecture, Endianness, Object, ObjectSection, ObjectSegment, ObjectSymbol, ObjectSymbolTable,
+    RelocationTarget,
+};
+
+use crate::{Elf, Table, x86_64 as arch};
+
+/// No compiler makes a function this long.
+const MAX_FUNCTION_BYTES: u64 = 4 << 20;
+const STUB_BYTES: u64 = 16;
+
+pub struct Instruction {
+    pub addresses: Range<u64>,
+    pub text: String,
+}
+
+/// Where an instruction leads.
+pub(crate) enum Target {
+    Code(u64),
+    /// To what the pointer at this address points to.
+    Slot(u64),
+}
+
+pub struct Code {
+    elf: Elf,
+    /// The entries of the global offset table.
+    slots: HashMap<u64, Pointee>,
+}
+
+enum Pointee {
+    Import(String),
+    Local(u64),
+}
+
+impl Code {
+    /// `None` if it is for another architecture.
+    pub fn new(elf: Elf) -> Option<Self> {
+        let slots = slots(&elf.parse().filter(|parsed| parsed.architecture() == Architecture::X86_64)?);
+        Some(Self { elf, slots })
+    }
+
+    /// The bounds of the function that holds `address`. A stripped file has them in its unwind tables.
+    pub fn function_at(&self, address: u64, table: &Table) -> Option<Range<u64>> {
+        let from_unwind_tables = || {
+            let parsed = self.elf.parse()?;
+            let section = parsed.section_by_name(".eh_frame")?;
+            let (frames, bases) =
+                (EhFrame::new(section.data().ok()?, LittleEndian), BaseAddresses::default());
+            let entry = frames
+                .fde_for_address(&bases.set_eh_frame(section.address()), address, EhFrame::cie_from_offset)
+                .ok()?;
+            Some(entry.initial_address()..entry.end_address())
+        };
+        let range = table.symbol_at(address).map(|(range, _)| range).or_else(from_unwind_tables)?;
+        (range.end.wrapping_sub(range.start) <= MAX_FUNCTION_BYTES).then_some(range)
+    }
+
+    pub fn instructions(&self, range: Range<u64>, table: &Table) -> Vec<Instruction> {
+        let Some(parsed) = self.elf.parse() else { return Vec::new() };
+        let bytes = |range: &Range<u64>| {
+            let within =
+                parsed.segments().find_map(|it| it.data_range(range.start, range.end - range.start).ok()?);
+            within.unwrap_or_default()
+        };
+        let function = |address: u64| {
+            let (symbol, name) = table.symbol_at(address)?;
+            let offset = Some(address - symbol.start)
+                .filter(|&offset| offset > 0)
+                .map(|offset| format!("+{offset:#x}"));
+            Some(demangle::symbol(name) + &offset.unwrap_or_default())
+        };
+        let pointee = |slot: u64| match self.slots.get(&slot)? {
+            Pointee::Import(name) => Some(demangle::symbol(name)),
+            Pointee::Local(address) => function(*address),
+        };
+        let through_stub = |address: u64| {
+            let mut stub = arch::decode(bytes(&(address..address.checked_add(STUB_BYTES)?)), address);
+            let Target::Slot(slot) = stub.find_map(|(_, target)| target)? else { return None };
+            Some(pointee(slot)? + "@plt")
+        };
+        let is_stub = |address: u64| {
+            let mut tables =
+                parsed.sections().filter(|it| it.name().is_ok_and(|name| name.starts_with(".plt")));
+            tables.any(|it| address.wrapping_sub(it.address()) < it.size())
+        };
+        let annotate = |(mut instruction, target): (Instruction, _)| {
+            let name = match target {
+                Some(Target::Code(address)) if is_stub(address) => through_stub(address),
+                Some(Target::Code(address)) => function(address),
+                Some(Target::Slot(slot)) => pointee(slot),
+                None => None,
+            };
+            instruction.text.extend(name.map(|name| format!(" <{name}>")));
+            instruction
+        };
+        arch::decode(bytes(&range), range.start).map(annotate).collect()
+    }
+}
+
+fn slots(elf: &ElfFile64<Endianness>) -> HashMap<u64, Pointee> {
+    let symbols = elf.dynamic_symbol_table();
+    let pointee = |(slot, relocation): (u64, object::Relocation)| match relocation.target() {
+        RelocationTarget::Symbol(index) => {
+            let name = symbols.as_ref()?.symbol_by_index(index).ok()?.name_bytes().ok()?;
+            Some((slot, Pointee::Import(String::from_utf8_lossy(name).into())))
+        }
+        _ => Some((slot, Pointee::Local(relocation.addend() as u64))),
+    };
+    elf.dynamic_relocations().into_iter().flatten().filter_map(pointee).collect()
+}

@@ -1,0 +1,16 @@
+//! Finds the file of a module, and reads its symbols, lines and code.
+//!
+//! Files are mapped, and may be hostile. The daemon therefore uses this only in a process apart.
+
+pub mod allocators;
+mod code;
+mod elf;
+mod locate;
+pub mod perf_map;
+mod table;
+mod x86_64;
+
+pub use code::{Code, Instruction};
+pub use elf::{Elf, FileId};
+pub use locate::{Artifact, Missing, Search};
+pub use table::Table;

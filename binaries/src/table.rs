@@ -1,0 +1,102 @@
+//! One module's symbol table and DWARF.
+
+use std::ops::Range;
+
+use addr2line::Loader;
+use heapd_profile::{Line, demangle};
+use heapd_protos::symbols::Module;
+use object::read::elf::ElfFile64;
+use object::{Endianness, Object, ObjectSection, ObjectSymbol, SymbolKind};
+
+use crate::{Elf, Search};
+
+const MAX_NAME_BYTES: usize = 4096;
+/// How deep inlining is followed at one address.
+const MAX_LINES: usize = 128;
+
+pub struct Table {
+    /// It has only the names that it exports.
+    pub is_stripped: bool,
+    /// In order of address, one for each start.
+    functions: Vec<(Range<u64>, Box<str>)>,
+    dwarf: Option<Loader>,
+}
+
+impl Table {
+    pub fn load(elf: &Elf, module: &Module, search: &Search) -> Self {
+        let has_dwarf = |elf: &&Elf| elf.parse().is_some_and(|parsed| parsed.has_debug_symbols());
+        let separate = if has_dwarf(&elf) { None } else { search.debug_file(elf, module) };
+        let files = || separate.iter().chain([elf]);
+        let dwarf = files().find(has_dwarf).and_then(|file| {
+            let supplement = search.supplement(file);
+            Loader::new_with_sup(file.path(), supplement.as_ref().map(Elf::path)).ok()
+        });
+        let mini = mini_debug_info(elf).unwrap_or_default();
+        let tables: Vec<_> = files().filter_map(Elf::parse).chain(ElfFile64::parse(&*mini)).collect();
+        let is_stripped = dwarf.is_none() && tables.iter().all(|table| table.symbols().next().is_none());
+        Self { is_stripped, functions: functions(&tables), dwarf }
+    }
+
+    /// Innermost first. Empty if no function holds `address`.
+    pub fn lines(&self, address: u64) -> Vec<Line> {
+        let mut lines = Vec::<(String, &str, u32)>::new();
+        if let Some(mut frames) = self.dwarf.as_ref().and_then(|dwarf| dwarf.find_frames(address).ok()) {
+            while let Ok(Some(frame)) = frames.next() {
+                let function =
+                    frame.function.and_then(|name| Some(name.raw_name().ok()?.into())).unwrap_or_default();
+                let (file, number) = frame.location.map(|at| (at.file, at.line)).unwrap_or_default();
+                lines.push((function, file.unwrap_or_default(), number.unwrap_or(0)));
+            }
+        }
+        // A plain name in DWARF lacks its namespace, or is an internal alias such as `__GI___strdup`.
+        match (lines.last_mut(), self.symbol_at(address)) {
+            (Some((outermost, ..)), Some((_, name))) if !demangle::is_mangled(outermost) => {
+                *outermost = name.into()
+            }
+            (None, Some((_, name))) => lines.push((name.into(), "", 0)),
+            _ => {}
+        }
+        let cut = |text: &str| text[..text.floor_char_boundary(MAX_NAME_BYTES)].into();
+        let named = lines.into_iter().filter(|(function, ..)| !function.is_empty()).take(MAX_LINES);
+        named
+            .map(|(function, file, number)| Line {
+                function: cut(&demangle::symbol(&function)),
+                file: cut(file),
+                number,
+            })
+            .collect()
+    }
+
+    /// Its extent and its mangled name.
+    pub(crate) fn symbol_at(&self, address: u64) -> Option<(Range<u64>, &str)> {
+        let before = self.functions.partition_point(|(range, _)| range.start <= address);
+        let (range, name) = self.functions[..before].last()?;
+        range.contains(&address).then_some((range.clone(), name))
+    }
+}
+
+/// The ELF file with a symbol table that Fedora and its kin pack into stripped ones.
+fn mini_debug_info(elf: &Elf) -> Option<Vec<u8>> {
+    let (mut packed, mut unpacked) =
+        (elf.parse()?.section_by_name(".gnu_debugdata")?.data().ok()?, Vec::new());
+    lzma_rs::xz_decompress(&mut packed, &mut unpacked).ok().map(|()| unpacked)
+}
+
+/// Of several names for one function, the public one is kept.
+fn functions(files: &[ElfFile64<Endianness>]) -> Vec<(Range<u64>, Box<str>)> {
+    let mut symbols: Vec<_> = (files.iter().flat_map(|file| file.symbols().chain(file.dynamic_symbols())))
+        .filter(|symbol| symbol.kind() == SymbolKind::Text && !symbol.is_undefined() && symbol.size() > 0)
+        .filter_map(|symbol| {
+            let name = symbol.name_bytes().ok()?;
+            let underscores = name.iter().take_while(|&&byte| byte == b'_').count();
+            Some((symbol.address(), symbol.is_local(), underscores, name, symbol.size()))
+        })
+        .collect();
+    symbols.sort_unstable();
+    symbols.dedup_by_key(|symbol| symbol.0);
+    (symbols.into_iter())
+        .map(|(start, _, _, name, size)| {
+            (start..start.saturating_add(size), String::from_utf8_lossy(name).into())
+        })
+        .collect()
+}

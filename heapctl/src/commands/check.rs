@@ -1,0 +1,177 @@
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use anyhow::{Result, bail};
+use heapd_profile::stacks::Amount;
+use heapd_profile::text::printable;
+use heapd_profile::top::{self, Grouping};
+use heapd_profile::{Estimate, Measure, health};
+
+use crate::arguments;
+use crate::input::Source;
+use crate::question::{self, Answer, Question, SOURCE_HELP};
+use crate::views::terminal::{self, ALARM, FAINT, Table};
+use crate::views::words;
+
+const BEYOND_LIMITS: u8 = 1;
+const NAMED_STACKS: usize = 5;
+
+/// Fail if a profile is beyond limits, and name the stacks to blame
+#[derive(clap::Args)]
+#[command(after_help = "It exits with 0 within the limits, 1 beyond them, and 2 on an error.
+
+Examples:
+  heapctl run --interval 1 -o tests.pftrace -- ./tests
+  heapctl check tests.pftrace --max-live 0 --suppressions known.supp
+  heapctl check new.pftrace --base main.pftrace --max-growth 5% --max-allocated 2GiB")]
+pub struct Check {
+    #[arg(help = SOURCE_HELP)]
+    source: Source,
+    /// The most that may be live
+    #[arg(long, value_name = "SIZE", value_parser = arguments::size)]
+    max_live: Option<u64>,
+    /// The most that may have been allocated
+    #[arg(long, value_name = "SIZE", value_parser = arguments::size)]
+    max_allocated: Option<u64>,
+    /// How much more may be live than in the base, such as 10MiB or 5%
+    #[arg(long, value_name = "SIZE", value_parser = growth, requires = "base")]
+    max_growth: Option<Growth>,
+    /// The profile to measure growth from
+    #[arg(long, value_name = "SOURCE", requires = "max_growth")]
+    base: Option<Source>,
+    /// Pass even if the profile says that it is blind or incomplete
+    #[arg(long)]
+    allow_incomplete: bool,
+    #[command(flatten)]
+    question: Question,
+}
+
+#[derive(Clone, Copy)]
+enum Growth {
+    Bytes(u64),
+    Percent(f64),
+}
+
+fn growth(text: &str) -> Result<Growth, &'static str> {
+    let percent =
+        text.strip_suffix('%').and_then(|number| number.parse().ok()).filter(|it| (0.0..1e9).contains(it));
+    (percent.map(Growth::Percent).or(arguments::size(text).ok().map(Growth::Bytes)))
+        .ok_or("write a size or a percentage, such as 10MiB or 5%")
+}
+
+struct Limit {
+    name: &'static str,
+    measure: Measure,
+    is_growth: bool,
+    bytes: i64,
+}
+
+impl Check {
+    pub fn run(self) -> Result<ExitCode> {
+        if self.max_live.or(self.max_allocated).is_none() && self.max_growth.is_none() {
+            bail!("no limit was given; add --max-live, --max-allocated, or --max-growth and --base");
+        }
+        let needs_live = self.max_live.is_some() || self.max_growth.is_some();
+        let measure = needs_live.then_some(Measure::InuseSpace);
+        let (is_within, is_partial) =
+            self.question.ask((&self.source, self.base.as_ref()), measure, |answer| {
+                let limits = self.limits(answer);
+                limits
+                    .iter()
+                    .try_for_each(|limit| question::require(&answer.profile, &self.source, limit.measure))?;
+                // The verdict stands even if nobody reads it.
+                let _ = print(answer, &limits);
+                let is_within = limits
+                    .iter()
+                    .all(|limit| limit.figure(answer, &answer.stacks.shown).value <= limit.bytes);
+                Ok((
+                    is_within,
+                    answer.profile.processes.iter().any(|process| health::is_partial(&process.health)),
+                ))
+            })?;
+        if is_within && is_partial && !self.allow_incomplete {
+            bail!(
+                "the profile is incomplete, so it proves nothing; mend the cause above, or add --allow-incomplete"
+            );
+        }
+        Ok(if is_within { ExitCode::SUCCESS } else { BEYOND_LIMITS.into() })
+    }
+
+    fn limits(&self, answer: &Answer) -> Vec<Limit> {
+        let growth = self.max_growth.map(|growth| match growth {
+            Growth::Bytes(bytes) => bytes,
+            Growth::Percent(percent) => {
+                (answer.stacks.shown.base.live_bytes() as f64 * percent / 100.0) as u64
+            }
+        });
+        let limits = [
+            ("live", Measure::InuseSpace, false, self.max_live),
+            ("allocated", Measure::AllocSpace, false, self.max_allocated),
+            ("growth", Measure::InuseSpace, true, growth),
+        ];
+        let limit = |(name, measure, is_growth, bytes): (_, _, _, Option<u64>)| {
+            Some(Limit { name, measure, is_growth, bytes: bytes?.try_into().unwrap_or(i64::MAX) })
+        };
+        limits.into_iter().filter_map(limit).collect()
+    }
+}
+
+impl Limit {
+    fn figure(&self, answer: &Answer, amount: &Amount) -> Estimate {
+        if self.is_growth {
+            answer.stacks.estimate(amount, self.measure)
+        } else {
+            amount.now.estimate(self.measure)
+        }
+    }
+}
+
+fn print(answer: &Answer, limits: &[Limit]) -> io::Result<()> {
+    let (mut out, stacks) = (terminal::stdout(), &answer.stacks);
+    writeln!(out, "{}: {}", answer.provenance.who(), answer.provenance.basis())?;
+    for limit in limits {
+        let (figure, Limit { name, measure, .. }) = (limit.figure(answer, &stacks.shown), limit);
+        let (shown, most) = (words::estimate(figure, *measure), measure.show(limit.bytes));
+        match figure.value - limit.bytes.min(1 << 62) {
+            ..=0 => writeln!(out, "ok    {name}: {shown}, within {most}")?,
+            excess => writeln!(
+                out,
+                "{ALARM}FAIL{ALARM:#}  {name}: {shown}, which is {} over {most}",
+                measure.show(excess)
+            )?,
+        }
+        if (figure.low..figure.high).contains(&limit.bytes) {
+            writeln!(
+                out,
+                "      That is within the sampling noise; record with a smaller --interval to be sure."
+            )?;
+        }
+        if figure.value > limit.bytes {
+            offenders(answer, limit).print(&mut out)?;
+        }
+    }
+    for (pattern, amount) in answer.filter.suppressions.patterns().iter().zip(&stacks.suppressed) {
+        let what = match limits[0].measure {
+            _ if *amount == Amount::default() => "nothing".into(),
+            measure => format!("{} {}", measure.show(amount.now.get(measure)), words::verb(measure)),
+        };
+        writeln!(out, "{FAINT}Suppressed {what}: {}{FAINT:#}", printable(pattern))?;
+    }
+    out.flush()
+}
+
+fn offenders(answer: &Answer, limit: &Limit) -> Table {
+    let mut rows = top::unsorted(&answer.stacks, Grouping::Stack, limit.measure);
+    let size = |row: &top::Row| limit.figure(answer, &row.charge.flat).value;
+    rows.retain(|row| size(row) > 0);
+    rows.sort_by_key(|row| -size(row));
+    let mut table = Table::default();
+    for row in rows.iter().take(NAMED_STACKS) {
+        let figures = vec![format!("{:>16}", limit.measure.show(size(row)))];
+        table.add_stack(figures, words::frames(&answer.stacks, row.sites));
+    }
+    if let Some(more @ 1..) = rows.len().checked_sub(NAMED_STACKS) {
+        table.add(vec![String::new()], format!("and {more} smaller; `heapctl top --by stack` lists them"));
+    }
+    table
+}

@@ -1,0 +1,48 @@
+use std::path::PathBuf;
+
+use anyhow::Result;
+
+use crate::input::Source;
+use crate::output;
+use crate::question::{Figures, Question, SOURCE_HELP};
+use crate::views::flame;
+
+/// Draw a flame graph, or write folded stacks for other tools
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  heapctl flame app.pftrace -o app.svg
+  heapctl flame new.pftrace --base old.pftrace -o growth.svg
+  heapctl flame 4242 --folded | grep parse")]
+pub struct Flame {
+    #[arg(help = SOURCE_HELP)]
+    source: Source,
+    /// The picture, or folded stacks if it ends in .folded or .txt [default: flame.svg, or stdout for --folded]
+    #[arg(short, long, value_name = "FILE")]
+    output: Option<PathBuf>,
+    /// Write one stack to a line, outermost frame first
+    #[arg(long)]
+    folded: bool,
+    /// Colour what grew since this profile red, and what shrank blue
+    #[arg(long, value_name = "SOURCE")]
+    base: Option<Source>,
+    #[command(flatten)]
+    figures: Figures,
+    #[command(flatten)]
+    question: Question,
+}
+
+impl Flame {
+    pub fn run(self) -> Result<()> {
+        let path = self.output.unwrap_or(if self.folded { "-" } else { "flame.svg" }.into());
+        let is_folded = self.folded || path.extension().is_some_and(|it| it == "folded" || it == "txt");
+        self.base.iter().chain([&self.source]).try_for_each(|source| source.spare(&path))?;
+        self.question.ask(
+            (&self.source, self.base.as_ref()),
+            self.figures.measure(),
+            |answer| match is_folded {
+                true => output::save(&path, |draft| flame::folded(draft, answer)),
+                false => output::save_page(&path, &flame::svg(answer).0),
+            },
+        )
+    }
+}

@@ -1,0 +1,41 @@
+use std::path::PathBuf;
+
+use anyhow::Result;
+
+use crate::input::Source;
+use crate::input::sources::SourcePaths;
+use crate::output;
+use crate::question::{Figures, Question, SOURCE_HELP};
+use crate::views::report;
+
+/// Write one offline page with the summary, a flame graph, a table and the source
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  heapctl report app.pftrace -o app.html
+  heapctl report 4242 --no-source -o for-the-vendor.html")]
+pub struct Report {
+    #[arg(help = SOURCE_HELP)]
+    source: Source,
+    /// The page; - is stdout
+    #[arg(short, long, value_name = "FILE", default_value = "report.html")]
+    output: PathBuf,
+    /// Put no source code into it
+    #[arg(long, conflicts_with = "source_path")]
+    no_source: bool,
+    #[command(flatten)]
+    figures: Figures,
+    #[command(flatten)]
+    question: Question,
+    #[command(flatten)]
+    source_paths: SourcePaths,
+}
+
+impl Report {
+    pub fn run(self) -> Result<()> {
+        self.source.spare(&self.output)?;
+        let source_paths = (!self.no_source).then_some(&self.source_paths);
+        self.question.ask((&self.source, None), self.figures.measure(), |answer| {
+            output::save_page(&self.output, &report::page(answer, source_paths))
+        })
+    }
+}

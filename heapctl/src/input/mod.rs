@@ -1,0 +1,148 @@
+//! Gets a profile from a file, a pid or a URL, and the symbols that it lacks.
+
+mod debuginfod;
+mod http;
+pub mod sources;
+mod symbols;
+
+use std::ffi::OsString;
+use std::fmt::{self, Display, Formatter};
+use std::fs::File;
+use std::io::{self, Read};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, anyhow, bail};
+use heapd_profile::input::{self, MAX_BYTES, ReadError};
+use heapd_profile::{Process, Profile};
+use indexmap::IndexSet;
+
+pub use symbols::{DebugDirs, Symbols};
+
+use crate::client::Client;
+use crate::progress;
+
+const MAX_LISTED: usize = 10;
+
+#[derive(Clone)]
+pub enum Source {
+    /// `-` is stdin.
+    File(PathBuf),
+    Pid(u32),
+    Url(String),
+}
+
+impl From<OsString> for Source {
+    fn from(argument: OsString) -> Self {
+        let text = argument.to_str().unwrap_or_default();
+        match text.parse() {
+            Ok(pid) => Self::Pid(pid),
+            _ if text.starts_with("http://") || text.starts_with("https://") => Self::Url(text.into()),
+            _ => Self::File(argument.into()),
+        }
+    }
+}
+
+impl Source {
+    /// Fails if writing to `output` would destroy it.
+    pub fn spare(&self, output: &Path) -> Result<()> {
+        if let Self::File(input) = self
+            && output
+                .canonicalize()
+                .is_ok_and(|output| input.canonicalize().is_ok_and(|input| input == output))
+        {
+            bail!("{} is the input too; choose another name with -o", output.display());
+        }
+        Ok(())
+    }
+}
+
+impl Display for Source {
+    fn fmt(&self, out: &mut Formatter) -> fmt::Result {
+        match self {
+            Self::File(path) => path.display().fmt(out),
+            Self::Pid(pid) => write!(out, "the profile of {pid}"),
+            Self::Url(url) => http::without_secrets(url).fmt(out),
+        }
+    }
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Input")]
+pub struct Input {
+    /// Take only this process of those in a file
+    #[arg(long)]
+    pid: Option<u32>,
+    #[command(flatten)]
+    debug_dirs: DebugDirs,
+    /// A file with the bearer token for a URL
+    #[arg(long, value_name = "FILE")]
+    token_file: Option<PathBuf>,
+    #[command(flatten)]
+    client: Client,
+}
+
+impl Input {
+    pub fn symbols(&self, source: &Source) -> Symbols {
+        Symbols::new(&self.debug_dirs, if let Source::Pid(pid) = source { *pid } else { 0 })
+    }
+
+    pub fn load(&self, source: &Source, symbols: &mut Symbols) -> Result<Profile> {
+        let mut profile = progress::show("Reading the profile", None, |_| self.read(source))?;
+        self.select(&mut profile.processes, source)?;
+        symbols.complete_visibly(&mut profile.processes);
+        Ok(profile)
+    }
+
+    /// A base is of another run, with other pids, so `--pid` applies only if it has that one.
+    pub fn load_base(&self, source: &Source) -> Result<Profile> {
+        let mut profile = progress::show("Reading the base", None, |_| self.read(source))?;
+        let _ = self.select(&mut profile.processes, source);
+        self.symbols(source).complete_visibly(&mut profile.processes);
+        Ok(profile)
+    }
+
+    /// Without a word on the terminal.
+    pub fn load_quietly(&self, source: &Source, symbols: &mut Symbols) -> Result<Profile> {
+        let mut profile = self.read(source)?;
+        self.select(&mut profile.processes, source)?;
+        profile.processes.iter_mut().for_each(|process| symbols.complete(process));
+        Ok(profile)
+    }
+
+    fn read(&self, source: &Source) -> Result<Profile> {
+        let bytes = match source {
+            Source::Pid(pid) => Ok(self.client.dump(*pid)?),
+            Source::Url(url) => http::profile(url, self.token_file.as_deref()),
+            Source::File(path) if path.as_os_str() == "-" => read_limited(io::stdin()),
+            Source::File(path) => match File::open(path) {
+                Ok(file) if file.metadata()?.len() > MAX_BYTES => Err(ReadError::TooLarge.into()),
+                Ok(file) => read_limited(file),
+                Err(error) => Err(anyhow!("{}; name a profile's file, a pid or a URL", error.kind())),
+            },
+        };
+        bytes
+            .and_then(|bytes| Ok(input::read(&bytes)?))
+            .map_err(|error| anyhow!("cannot read {source}: {error}"))
+    }
+
+    fn select(&self, processes: &mut Vec<Process>, source: &Source) -> Result<()> {
+        let Some(pid) = self.pid else { return Ok(()) };
+        let pids: IndexSet<u32> = processes.iter().map(|process| process.pid).collect();
+        if !pids.contains(&pid) {
+            let pids: Vec<String> = pids.iter().take(MAX_LISTED).map(u32::to_string).collect();
+            bail!("{source} has no process {pid}; choose one that it has, such as {}", pids.join(", "));
+        }
+        processes.retain(|process| process.pid == pid);
+        Ok(())
+    }
+}
+
+/// One byte past the limit is enough for the reader to refuse it.
+fn read_limited(input: impl Read) -> Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    input
+        .take(MAX_BYTES + 1)
+        .read_to_end(&mut bytes)
+        .map_err(|error| anyhow!("{}; name a whole profile", error.kind()))?;
+    Ok(bytes)
+}

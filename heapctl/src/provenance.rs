@@ -1,0 +1,109 @@
+//! Whose profile it is, what its numbers rest on and what is missing, for any number of processes.
+
+use std::collections::BTreeSet;
+
+use heapd_profile::Process;
+use heapd_profile::health::{self, Health, State};
+use heapd_profile::text::printable;
+use indexmap::IndexMap;
+
+const MAX_WARNINGS: usize = 6;
+const MAX_NAMED_MODULES: usize = 3;
+
+#[derive(Default)]
+pub struct Provenance {
+    pids: BTreeSet<u32>,
+    /// Of the last process.
+    name: String,
+    health: Option<Health>,
+    pub is_any_running: bool,
+    has_samples: bool,
+    /// Each with the processes that it is about.
+    warnings: IndexMap<String, Vec<String>>,
+    /// Name and reason.
+    bare_modules: BTreeSet<(String, String)>,
+}
+
+impl Provenance {
+    pub fn of(processes: &[Process]) -> Self {
+        let mut provenance = Self::default();
+        processes.iter().for_each(|process| provenance.add(process));
+        provenance
+    }
+
+    pub fn add(&mut self, process: &Process) {
+        self.pids.insert(process.pid);
+        self.name = if process.pid == 0 {
+            process.name().into()
+        } else {
+            format!("{} {}", process.name(), process.pid)
+        };
+        self.health =
+            Some(self.health.take().map_or(process.health.clone(), |sum| health::sum(sum, &process.health)));
+        self.is_any_running |= process.health.state() == State::Running;
+        self.has_samples |= !process.samples.is_empty();
+        for warning in health::warnings(&process.health) {
+            self.warn(&self.name.clone(), warning);
+        }
+        let bare = (process.modules.iter())
+            .filter_map(|module| Some((module.name().into(), module.missing_symbols.clone()?)));
+        self.bare_modules.extend(bare);
+    }
+
+    pub fn warn(&mut self, about: &str, warning: String) {
+        self.warnings.entry(warning).or_default().push(about.into());
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.pids.is_empty()
+    }
+
+    /// This and the rest are fit to print.
+    pub fn who(&self) -> String {
+        match self.pids.len() {
+            1 => printable(&self.name).into(),
+            processes => format!("{processes} processes"),
+        }
+    }
+
+    pub fn basis(&self) -> String {
+        self.health.as_ref().map(health::basis).unwrap_or_default()
+    }
+
+    /// What makes the totals wrong or incomplete.
+    pub fn warnings(&self) -> Vec<String> {
+        // That one of many processes allocated little is no news.
+        let news = || {
+            self.warnings
+                .iter()
+                .filter(|(warning, _)| *warning != health::NOTHING_SAMPLED || !self.has_samples)
+        };
+        let more = news().count().checked_sub(MAX_WARNINGS).filter(|&more| more > 0);
+        (news().take(MAX_WARNINGS))
+            .map(|(warning, about)| printable(&format!("Warning: {}: {warning}", some_of(about, 1))).into())
+            .chain(more.map(|more| {
+                format!("Warning: {more} more; `heapctl convert` puts them all in pprof's comments")
+            }))
+            .collect()
+    }
+
+    /// What is missing from the stacks.
+    pub fn notes(&self) -> Vec<String> {
+        let mut by_reason = IndexMap::<&str, Vec<String>>::new();
+        for (name, reason) in &self.bare_modules {
+            by_reason.entry(reason).or_default().push(name.clone());
+        }
+        let note = |(reason, names): (&str, Vec<String>)| {
+            printable(&format!("No symbols for {}: {reason}", some_of(&names, MAX_NAMED_MODULES))).into()
+        };
+        by_reason.into_iter().take(MAX_WARNINGS).map(note).collect()
+    }
+}
+
+/// `a, b and 3 more`.
+fn some_of(names: &[String], shown: usize) -> String {
+    match names.split_at_checked(shown) {
+        Some((first, rest)) if !rest.is_empty() => format!("{} and {} more", first.join(", "), rest.len()),
+        _ => names.join(", "),
+    }
+}

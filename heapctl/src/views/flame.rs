@@ -1,0 +1,111 @@
+//! Flame graphs as SVG, and as the folded stacks that other tools draw them from.
+
+use std::io::{self, Write};
+
+use heapd_profile::flame::{Flame, Node};
+use heapd_profile::text::{printable, shorten};
+use maud::{Markup, PreEscaped, html};
+
+use super::words;
+use crate::question::Answer;
+
+const WIDTH: f64 = 1200.0;
+const MARGIN: f64 = 10.0;
+const ROW: usize = 18;
+const CHAR_WIDTH: f64 = 7.3;
+/// A thinner frame could not be seen without two clicks of zoom.
+const MIN_SHARE: f64 = 1e-4;
+const MAX_FRAMES: usize = 20_000;
+const MAX_NAME_CHARS: usize = 200;
+pub const SMALL_FRAMES: &str = "[smaller frames]";
+
+/// With a base, each line has that one's figure and then the profile's.
+pub fn folded(out: &mut impl Write, answer: &Answer) -> io::Result<()> {
+    let (stacks, measures) = (&answer.stacks, [answer.measure]);
+    // Rust's `[u8; 32]` must not read as two frames.
+    let names: Vec<String> =
+        stacks.sites.iter().map(|site| printable(&site.line.function).replace(';', "；")).collect();
+    for (stack, amount) in Flame::new(stacks, &measures).chains() {
+        let chain: Vec<&str> =
+            stacks.members(stack).iter().rev().map(|&site| &*names[site as usize]).collect();
+        write!(out, "{}", chain.join(";"))?;
+        if stacks.has_base() {
+            write!(out, " {}", amount.base.get(answer.measure))?;
+        }
+        writeln!(out, " {}", amount.now.get(answer.measure))?;
+    }
+    Ok(())
+}
+
+pub fn svg(answer: &Answer) -> Markup {
+    let (measures, at) = ([answer.measure], answer.measure as usize);
+    let nodes = Flame::new(&answer.stacks, &measures).tree(MIN_SHARE, MAX_FRAMES);
+    let [total, basis] = words::heading(answer);
+    let legend = answer.stacks.has_base().then(|| {
+        "Red grew, blue shrank, and grey is unchanged or noise. Widths are of both profiles together.".into()
+    });
+    let nothing = (nodes.len() == 1).then(|| words::nothing(answer).into());
+    let notes: Vec<String> =
+        [basis].into_iter().chain(legend).chain(nothing).chain(answer.provenance.warnings()).collect();
+    let rows = 1 + nodes.iter().map(|node| node.depth).max().unwrap_or(0);
+    let height = ROW * (notes.len() + rows + 4);
+
+    // Where the next frame at each depth begins, as a share of the whole.
+    let mut next = vec![0.0; rows + 1];
+    let frames = nodes.iter().map(|node| {
+        let (start, share) = (next[node.depth], node.widths[at] as f64 / nodes[0].widths[at].max(1) as f64);
+        (next[node.depth], next[node.depth + 1]) = (start + share, start);
+        frame(answer, node, (start, share), height - ROW * (node.depth + 2))
+    });
+    html! {
+        svg xmlns="http://www.w3.org/2000/svg" viewBox={ "0 0 " (WIDTH) " " (height) } font-family="monospace" font-size="12" {
+            rect width="100%" height="100%" fill="#fff" {}
+            g font-family="sans-serif" fill="#555" {
+                text x=(MARGIN) y="24" font-size="16" font-weight="bold" fill="#111" { (total) }
+                @for (row, note) in notes.iter().enumerate() { text x=(MARGIN) y=(ROW * row + 44) { (note) } }
+                text #search x=(WIDTH - MARGIN) y="24" text-anchor="end" cursor="pointer" {}
+                text #status x=(MARGIN) y=(height - 5) {}
+            }
+            g #frames cursor="pointer" data-left=(MARGIN) data-width=(WIDTH - 2.0 * MARGIN) data-char=(CHAR_WIDTH) {
+                @for frame in frames { (frame) }
+            }
+            script { (PreEscaped(concat!("<![CDATA[", include_str!("web/svg.js"), "]]>"))) }
+        }
+    }
+}
+
+fn frame(answer: &Answer, node: &Node, (start, share): (f64, f64), y: usize) -> Markup {
+    let (stacks, measure) = (&answer.stacks, answer.measure);
+    let name =
+        node.site.map_or(if node.depth == 0 { "all" } else { SMALL_FRAMES }, |site| &site.line.function);
+    let (name, estimate) =
+        (printable(&shorten(name, MAX_NAME_CHARS)).into_owned(), stacks.estimate(&node.amount, measure));
+    let figure =
+        if stacks.has_base() { words::change(estimate, measure) } else { words::estimate(estimate, measure) };
+    let fill = match estimate.value as f64 / node.widths[measure as usize] as f64 {
+        _ if !stacks.has_base() && node.site.is_some() => {
+            let hash = crc32fast::hash(name.as_bytes());
+            rgb(245 + hash % 10, 150 + (hash >> 8) % 70, 80 + (hash >> 16) % 40)
+        }
+        _ if !stacks.has_base() || estimate.value == 0 || estimate.is_noise() => rgb(222, 222, 222),
+        change if change > 0.0 => rgb(250, (205.0 - 100.0 * change) as u32, (200.0 - 105.0 * change) as u32),
+        change => rgb((200.0 + 95.0 * change) as u32, (218.0 + 58.0 * change) as u32, 250),
+    };
+    let (x, width) = (MARGIN + start * (WIDTH - 2.0 * MARGIN), share * (WIDTH - 2.0 * MARGIN));
+    let label = match ((width - 6.0) / CHAR_WIDTH) as usize {
+        ..3 => String::new(),
+        room if name.chars().count() <= room => name.clone(),
+        room => name.chars().take(room - 1).chain(['…']).collect(),
+    };
+    html! {
+        g data-start=(format!("{start:.8}")) data-share=(format!("{share:.8}")) data-name=(name) {
+            title { (name) ": " (figure) ", " (words::percent(stacks.percent(estimate.value, measure))) }
+            rect x=(format!("{x:.1}")) y=(y) width=(format!("{width:.1}")) height=(ROW - 1) rx="2" fill=(fill) stroke="#fff" stroke-width=".4" {}
+            text x=(format!("{:.1}", x + 3.0)) y=(y + 13) { (label) }
+        }
+    }
+}
+
+fn rgb(red: u32, green: u32, blue: u32) -> String {
+    format!("#{red:02x}{green:02x}{blue:02x}")
+}

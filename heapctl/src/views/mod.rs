@@ -1,0 +1,14 @@
+//! Shows the analyses of `heapd_profile` as text, JSON, SVG and HTML.
+//!
+//! Names, paths and source come from the profiled program. They go through `printable`, and in markup
+//! through maud's escaping too.
+
+pub mod annotate;
+pub mod flame;
+pub mod listing_html;
+pub mod listing_text;
+mod page;
+pub mod ranking;
+pub mod report;
+pub mod terminal;
+pub mod words;

@@ -1,0 +1,33 @@
+//! What the HTML pages share. Each is one file, and may load nothing.
+
+use maud::{DOCTYPE, Markup, PreEscaped, html};
+
+use crate::question::Answer;
+
+const POLICY: &str =
+    "default-src 'none'; style-src 'unsafe-inline'; script-src 'unsafe-inline'; img-src data:";
+
+/// The body's class `mN` shows the figures of measure N, which have that class too.
+pub fn page(answer: &Answer, title: &str, style: &str, body: Markup) -> Markup {
+    html! {
+        (DOCTYPE)
+        html lang="en" {
+            head {
+                meta charset="utf-8";
+                meta name="viewport" content="width=device-width, initial-scale=1";
+                meta http-equiv="Content-Security-Policy" content=(POLICY);
+                link rel="icon" href="data:,";
+                title { (answer.provenance.who()) " · " (title) }
+                style { (PreEscaped(include_str!("web/page.css"))) (PreEscaped(style)) }
+            }
+            body class={ "m" (answer.measure as u8) } { (body) }
+        }
+    }
+}
+
+pub fn remarks(answer: &Answer) -> Markup {
+    html! {
+        @for warning in answer.provenance.warnings() { p.warning { (warning) } }
+        @for note in answer.notes() { p.note { (note) } }
+    }
+}

@@ -1,0 +1,176 @@
+//! The report: one page, with its figures as JSON for `web/report.js` to draw.
+
+use std::cmp::Reverse;
+use std::time::{Duration, SystemTime};
+
+use foldhash::{HashMap, HashSet};
+use heapd_profile::flame::Flame;
+use heapd_profile::stacks::Site;
+use heapd_profile::text::{file_name, printable, shorten};
+use heapd_profile::top::{self, Grouping, Order, Row};
+use heapd_profile::{Measure, listing};
+use maud::{Markup, PreEscaped, html};
+use serde_json::{Value, json};
+
+use super::annotate::{Annotator, Detail};
+use super::flame::SMALL_FRAMES;
+use super::{listing_html, page, words};
+use crate::input::sources::SourcePaths;
+use crate::question::Answer;
+
+/// Together they keep the page under 10 MB.
+const MAX_DATA_BYTES: usize = 6_000_000;
+const MAX_SOURCE_BYTES: usize = 3_000_000;
+/// Frames in the flame graph, until they prove too many. A quarter as many functions get a row for their own sake.
+const MAX_NODES: usize = 120_000;
+const MAX_NAME_CHARS: usize = 200;
+const MAX_COMMAND_CHARS: usize = 300;
+const SHOWN_ORDER: [Measure; 4] =
+    [Measure::InuseSpace, Measure::InuseObjects, Measure::AllocSpace, Measure::AllocObjects];
+
+/// Without `source_paths` it holds no source.
+pub fn page(answer: &Answer, source_paths: Option<&SourcePaths>) -> String {
+    let stacks = &answer.stacks;
+    let others = answer.profile.measures.iter().copied().filter(|&measure| measure != answer.measure);
+    let measures: Vec<Measure> = [answer.measure].into_iter().chain(others).collect();
+    let mut rows = top::rows(stacks, Grouping::Function, &measures, Order::Flat);
+    // Those that matter most in any measure are the last to be left out.
+    rows.sort_by_cached_key(|Row { charge, .. }| {
+        let share = |&measure: &Measure| {
+            stacks.percent(charge.flat.get(measure) * 2 + charge.cumulative.get(measure) / 4, measure).abs()
+        };
+        Reverse((measures.iter().map(share).fold(0.0, f64::max) * 1e9) as u64)
+    });
+    let flame = Flame::new(stacks, &measures);
+    let mut attempts = (0..).map(|halvings| data(answer, &measures, &rows, &flame, MAX_NODES >> halvings));
+    let data = attempts.find(|data| data.len() <= MAX_DATA_BYTES).expect("two frames are small");
+    let listings = source_paths.map(|paths| listings(answer, &measures, &rows, paths)).unwrap_or_default();
+
+    let body = html! {
+        (header(answer))
+        section.card {
+            div.bar {
+                h2 { "Call tree" }
+                span #matched .note {}
+                input #search type="search" placeholder="Search functions (regex)" aria-label="Search functions";
+                button #reset hidden { "Zoom out" }
+            }
+            div #flame {}
+            p #status .note { "Callers are above what they call. Click a frame to zoom in and to see its source." }
+        }
+        div.halves {
+            section.card { div.bar { h2 { "Functions" } span #count .note {} } div.scroll { table #functions {} } }
+            section #source .card aria-live="polite" {}
+        }
+        noscript { p.warning { "The call tree and the table need JavaScript." } }
+        (PreEscaped(listings))
+        template #no-source {
+            p.note { @if source_paths.is_some() { "The report had no room for this function's source; use heapctl list." } @else { "This report was made without source." } }
+        }
+        script #data type="application/json" { (PreEscaped(data)) }
+        script { (PreEscaped(include_str!("web/report.js"))) }
+    };
+    page::page(answer, "heap report", include_str!("web/report.css"), body).0
+}
+
+fn header(answer: &Answer) -> Markup {
+    let (Answer { profile, stacks, provenance, .. }, first) = (answer, &answer.profile.processes[0]);
+    let unix_ns = profile.processes.iter().map(|process| process.time.unix_ns).max().filter(|&ns| ns > 0);
+    let seconds =
+        profile.processes.iter().map(|process| process.duration_ns).max().unwrap_or(0) / 1_000_000_000;
+    let facts = [
+        unix_ns.map(|ns| {
+            humantime::format_rfc3339_seconds(SystemTime::UNIX_EPOCH + Duration::from_nanos(ns)).to_string()
+        }),
+        (seconds > 0)
+            .then(|| format!("recorded for {}", humantime::format_duration(Duration::from_secs(seconds)))),
+        Some(provenance.basis()),
+    ];
+    html! {
+        header {
+            h1 { "Heap of " (provenance.who()) }
+            p.note { code { (printable(&first.cmdline.join(" ").chars().take(MAX_COMMAND_CHARS).collect::<String>())) } }
+            p.note { (facts.into_iter().flatten().collect::<Vec<_>>().join(" · ")) }
+            @if stacks.shown != stacks.whole { p.warning { "Filtered. " (words::heading(answer)[0]) } }
+            (page::remarks(answer))
+        }
+        nav aria-label="Sample type" {
+            @for measure in SHOWN_ORDER.into_iter().filter(|measure| profile.measures.contains(measure)) {
+                @let estimate = stacks.whole.now.estimate(measure);
+                button.card data-measure=(measure as u8) {
+                    span { (measure.in_words()) }
+                    strong { (measure.show(estimate.value)) }
+                    small { @if !estimate.is_exact() { "95%: " (words::interval(estimate, measure)) } }
+                }
+            }
+        }
+    }
+}
+
+/// `web/report.js` gives its types.
+fn data(answer: &Answer, measures: &[Measure], rows: &[Row], flame: &Flame, max_nodes: usize) -> String {
+    let (stacks, nodes) = (&answer.stacks, flame.tree(0.0, max_nodes));
+    let drawn: HashSet<u32> = nodes.iter().filter_map(|node| Some(node.site?.function_id)).collect();
+    let site_of = |row: &Row| &stacks.sites[row.sites[0] as usize];
+    let is_kept =
+        |&(rank, row): &(usize, &Row)| rank < max_nodes / 4 || drawn.contains(&site_of(row).function_id);
+    let kept: Vec<&Row> = rows.iter().enumerate().filter(is_kept).map(|(_, row)| row).collect();
+    let indices: HashMap<u32, usize> = kept.iter().map(|row| site_of(row).function_id).zip(0..).collect();
+    let short = |text: &str| printable(&shorten(text, MAX_NAME_CHARS)).into_owned();
+    let function = |Site { line, function_id, .. }: &Site| {
+        let place = if line.file.is_empty() {
+            String::new()
+        } else {
+            format!("{}:{}", short(file_name(&line.file)), line.number)
+        };
+        json!([function_id, short(&line.function), place])
+    };
+    let figures = |&measure: &Measure| {
+        let values: Vec<i64> = nodes.iter().map(|node| node.amount.get(measure)).collect();
+        let widths: Vec<i64> = nodes.iter().map(|node| node.widths[measure as usize] as i64).collect();
+        let row = |Row { charge, .. }: &&Row| {
+            let flat = charge.flat.now.estimate(measure);
+            json!([flat.value, charge.cumulative.get(measure), words::interval(flat, measure)])
+        };
+        let figures = json!({
+            "isBytes": measure.is_bytes(),
+            "words": measure.in_words(),
+            "whole": stacks.whole.get(measure),
+            "widths": (widths != values).then_some(widths),
+            "values": values,
+            "rows": kept.iter().map(row).collect::<Value>(),
+        });
+        ((measure as u8).to_string(), figures)
+    };
+    let index = |site: Option<&Site>| {
+        site.and_then(|site| indices.get(&site.function_id)).map_or(-1, |&index| index as i64)
+    };
+    let data = json!({
+        "functions": kept.iter().map(|row| function(site_of(row))).collect::<Value>(),
+        "moreFunctions": rows.len() - kept.len(),
+        "smallFrames": SMALL_FRAMES,
+        "depths": nodes.iter().map(|node| node.depth).collect::<Value>(),
+        "owners": nodes.iter().map(|node| index(node.site)).collect::<Value>(),
+        "measures": measures.iter().map(figures).collect::<Value>(),
+    });
+    // Within a script, only `<` can begin something other than text.
+    data.to_string().replace('<', "\\u003c")
+}
+
+fn listings(answer: &Answer, measures: &[Measure], rows: &[Row], source_paths: &SourcePaths) -> String {
+    let mut annotator = Annotator::new(answer, measures, source_paths);
+    let functions = listing::functions(&answer.stacks, measures, |_| true).into_iter();
+    let mut functions: HashMap<u32, _> =
+        functions.map(|function| (function.site.function_id, function)).collect();
+    let mut markup = String::new();
+    for id in rows.iter().map(|row| answer.stacks.sites[row.sites[0] as usize].function_id) {
+        let Some(function) = functions.remove(&id) else { continue };
+        let article = listing_html::article(answer, &annotator.listing(function, Detail::Samples), measures);
+        let template = html! { template id={ "f" (id) } { (article) } }.0;
+        if markup.len() + template.len() > MAX_SOURCE_BYTES {
+            break;
+        }
+        markup += &template;
+    }
+    markup
+}

@@ -1,0 +1,108 @@
+//! The phrases that every view shares. All are fit to print.
+
+use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
+
+use heapd_profile::stacks::Stacks;
+use heapd_profile::text::{clean_path, printable, shorten};
+use heapd_profile::{Estimate, Line, Measure};
+
+use crate::question::Answer;
+
+const MAX_FUNCTION_CHARS: usize = 70;
+const MAX_FRAMES: usize = 24;
+
+static HERE: LazyLock<Option<PathBuf>> =
+    LazyLock::new(|| std::env::current_dir().ok().filter(|here| here.parent().is_some()));
+
+pub fn function(name: &str) -> String {
+    printable(&shorten(name, MAX_FUNCTION_CHARS)).into()
+}
+
+/// Relative, if it lies below the working directory.
+pub fn path(file: &str) -> String {
+    let relative = HERE.as_ref().and_then(|here| Path::new(file).strip_prefix(here).ok()?.to_str());
+    printable(relative.unwrap_or(file)).into()
+}
+
+/// `file:line`, or as much of that as is known.
+pub fn place(line: &Line) -> String {
+    let file = path(&clean_path(&line.file));
+    if file.is_empty() || line.number == 0 { file } else { format!("{file}:{}", line.number) }
+}
+
+pub fn site(line: &Line) -> String {
+    format!("{}  {}", function(&line.function), place(line)).trim_end().into()
+}
+
+pub fn frames(stacks: &Stacks, sites: &[u32]) -> Vec<String> {
+    let more = sites
+        .len()
+        .checked_sub(MAX_FRAMES)
+        .filter(|&more| more > 0)
+        .map(|more| format!("and {more} more frames"));
+    sites.iter().take(MAX_FRAMES).map(|&index| site(&stacks.sites[index as usize].line)).chain(more).collect()
+}
+
+pub fn verb(measure: Measure) -> &'static str {
+    ["blocks allocated", "allocated", "blocks live", "live"][measure as usize]
+}
+
+/// `17.9–22.6 MiB`, or nothing if it is exact.
+pub fn interval(estimate: Estimate, measure: Measure) -> String {
+    let (low, high) = (measure.show(estimate.low), measure.show(estimate.high));
+    let unit = &high[high.find(' ').unwrap_or(high.len())..];
+    match low.strip_suffix(unit).unwrap_or(&low) {
+        _ if estimate.is_exact() => String::new(),
+        low if estimate.low < 0 => format!("{low} to {high}"),
+        low => format!("{low}–{high}"),
+    }
+}
+
+pub fn estimate(estimate: Estimate, measure: Measure) -> String {
+    with_interval(measure.show(estimate.value), estimate, measure)
+}
+
+pub fn change(estimate: Estimate, measure: Measure) -> String {
+    let noise = if estimate.is_noise() { ", within the noise" } else { "" };
+    with_interval(measure.show_change(estimate.value), estimate, measure) + noise
+}
+
+fn with_interval(figure: String, estimate: Estimate, measure: Measure) -> String {
+    if estimate.is_exact() { figure } else { format!("{figure} (95%: {})", interval(estimate, measure)) }
+}
+
+pub fn percent(percent: f64) -> String {
+    format!("{percent:.1}%")
+}
+
+/// Whose profile it is and what it comes to, and then what that rests on.
+pub fn heading(answer: &Answer) -> [String; 2] {
+    let (Answer { stacks, provenance, .. }, measure) = (answer, answer.measure);
+    let (whole, verb) = (stacks.estimate(&stacks.whole, measure), verb(measure));
+    let mut total =
+        match [stacks.whole.base, stacks.whole.now].map(|totals| measure.show(totals.get(measure))) {
+            [before, after] if stacks.has_base() => {
+                format!("from {before} to {after} {verb}, {}", change(whole, measure))
+            }
+            _ => format!("{} {verb}", estimate(whole, measure)),
+        };
+    if stacks.shown != stacks.whole {
+        let shown = stacks.shown.get(measure);
+        total += &format!("; showing {}, {}", measure.show(shown), percent(stacks.percent(shown, measure)));
+    }
+    [format!("{}: {total}", provenance.who()), provenance.basis()]
+}
+
+/// Why there is nothing to show.
+pub fn nothing(answer: &Answer) -> &'static str {
+    let stacks = &answer.stacks;
+    match () {
+        () if stacks.stacks.is_empty() && stacks.shown != stacks.whole => "No stack passes the filters.",
+        () if stacks.has_base() => "Nothing has changed.",
+        () if stacks.shown.now.allocated_bytes > 0 => {
+            "Nothing is live; --profile allocs shows what was allocated."
+        }
+        () => "Nothing was recorded.",
+    }
+}

@@ -1,0 +1,105 @@
+//! Draws the live view. It fits 80 by 24, and uses no colour.
+
+use heapd_profile::Measure;
+use heapd_profile::text::{file_name, printable, shorten};
+use ratatui::Frame;
+use ratatui::layout::{Constraint, Layout, Rect};
+use ratatui::style::{Style, Stylize};
+use ratatui::text::Line;
+use ratatui::widgets::{Paragraph, Row, Sparkline, Table, Wrap};
+
+use super::state::State;
+use crate::views::words;
+
+const BYTES: Measure = Measure::InuseSpace;
+const HEADINGS: [&str; 4] = ["live", "growth", "rate/s", "allocated"];
+const FIGURE_CHARS: u16 = 10;
+const KEYS: &str = "q quit  ↑↓ move  → callers  ← back  p pause  sort: l live g growth r rate a all";
+
+pub fn draw(frame: &mut Frame, state: &mut State) {
+    let alarms: Vec<String> =
+        state.failure.iter().cloned().chain(state.latest.provenance.warnings()).take(1).collect();
+    let alarm_rows = alarms
+        .iter()
+        .map(|it| it.chars().count() / usize::from(frame.area().width.max(1)) + 1)
+        .sum::<usize>()
+        .min(3);
+    let heights =
+        [3, alarm_rows as u16, if frame.area().height >= 20 { 3 } else { 0 }, 1].map(Constraint::Length);
+    let rest = [Constraint::Fill(1), Constraint::Length(1), Constraint::Length(1)];
+    let [heading, alarm, chart, path, table, place, keys] =
+        Layout::vertical([&heights[..], &rest].concat()).areas(frame.area());
+
+    frame.render_widget(Paragraph::new(self::heading(state)), heading);
+    frame.render_widget(Paragraph::new(alarms.concat()).wrap(Wrap { trim: true }).reversed(), alarm);
+    draw_history(frame, state, chart);
+    let chain: Vec<String> = state.path.iter().rev().map(|line| words::function(&line.function)).collect();
+    let title = match state.rows.is_empty() {
+        true if chain.is_empty() => "Nothing has been sampled yet".into(),
+        true => format!("Nothing calls {}", chain.join(" → ")),
+        false if chain.is_empty() => "Lines that allocate".into(),
+        false => format!("Callers of {}", chain.join(" → ")),
+    };
+    frame.render_widget(title.bold(), path);
+    draw_table(frame, state, table);
+    frame.render_widget(state.selected().as_ref().map(words::place).unwrap_or_default(), place);
+    frame.render_widget(KEYS.dim(), keys);
+}
+
+fn heading(state: &State) -> Vec<Line<'static>> {
+    let ([_, growth, rate, allocated], latest) = (state.totals(), &state.latest);
+    let status = match () {
+        () if latest.has_ended => " ENDED: its last profile ",
+        () if state.is_paused => " PAUSED ",
+        () => "",
+    };
+    let live = words::estimate(latest.stacks.shown.now.estimate(BYTES), BYTES);
+    let (growth, rate, allocated) = (BYTES.show_change(growth), BYTES.show(rate), BYTES.show(allocated));
+    vec![
+        Line::from_iter([format!("{}: {live} live ", latest.provenance.who()).bold(), status.reversed()]),
+        format!("{growth} while watched; allocating {rate}/s, {allocated} in all").into(),
+        latest.provenance.basis().dim().into(),
+    ]
+}
+
+/// From the least that is shown to the most, so that slow growth can be seen.
+fn draw_history(frame: &mut Frame, state: &State, area: Rect) {
+    let [scale, bars] =
+        Layout::horizontal([Constraint::Length(FIGURE_CHARS), Constraint::Fill(1)]).spacing(1).areas(area);
+    let recent = || state.history.iter().skip(state.history.len().saturating_sub(bars.width.into()));
+    let (least, most) = (*recent().min().unwrap_or(&0), *recent().max().unwrap_or(&0));
+    let floor = (most - least) / 16 + 1;
+    let labels = [BYTES.show(most as i64), String::new(), BYTES.show(least as i64)].join("\n");
+    frame.render_widget(Paragraph::new(labels).right_aligned().dim(), scale);
+    let heights = recent().map(|bytes| bytes - least + floor);
+    frame.render_widget(Sparkline::default().data(heights).max((most - least + floor).max(16)), bars);
+}
+
+fn draw_table(frame: &mut Frame, state: &mut State, area: Rect) {
+    // A narrow terminal has room for the last column only while it is the one that sorts.
+    let sort = state.sort as usize;
+    let columns: &[usize] = if area.width >= 110 { &[0, 1, 2, 3] } else { &[0, 1, sort.max(2)] };
+    let room = usize::from(area.width.saturating_sub(columns.len() as u16 * (FIGURE_CHARS + 1) + 1));
+    let heading = |&column: &usize| {
+        Line::from(format!("{}{}", if column == sort { "▾" } else { "" }, HEADINGS[column])).right_aligned()
+    };
+    let visible = state.table.selected().unwrap_or(0).max(state.table.offset()) + usize::from(area.height);
+    let rows = state.rows.iter().take(visible).map(|row| {
+        let figure = |&column: &usize| {
+            if column == 1 { BYTES.show_change(row.figures[1]) } else { BYTES.show(row.figures[column]) }
+        };
+        let place = if row.line.file.is_empty() {
+            String::new()
+        } else {
+            format!("  {}:{}", file_name(&row.line.file), row.line.number)
+        };
+        let name = shorten(&row.line.function, room.saturating_sub(place.chars().count()).max(12));
+        let site =
+            Line::from_iter([format!(" {}", printable(&name)).into(), printable(&place).into_owned().dim()]);
+        Row::new(columns.iter().map(|column| Line::from(figure(column)).right_aligned()).chain([site]))
+    });
+    let widths = columns.iter().map(|_| Constraint::Length(FIGURE_CHARS)).chain([Constraint::Fill(1)]);
+    let header = Row::new(columns.iter().map(heading).chain([" call site".into()])).underlined();
+    let table = Table::new(rows, widths).header(header).row_highlight_style(Style::new().reversed());
+    frame.render_stateful_widget(table, area, &mut state.table);
+}

@@ -1,0 +1,124 @@
+//! Reads a profile in any format that we know, told by its content.
+
+use std::io::Read;
+
+use flate2::read::MultiGzDecoder;
+
+use crate::{Profile, perfetto, pprof};
+
+pub const MAX_BYTES: u64 = 1 << 30;
+/// Real profiles unpack to 20 times their size at most.
+const MAX_UNPACKING_FACTOR: u64 = 100;
+/// Any file may unpack to this much.
+const SMALL_BYTES: u64 = 32 << 20;
+
+const GZIP: &[u8] = b"\x1f\x8b";
+const PROFILE_WANTED: &str = "give a Perfetto trace or a pprof profile";
+
+/// How some files that are no profile of ours begin, and what to say of them.
+const STRANGERS: [(&[u8], &str); 5] = [
+    (b"\x7fELF", "it is a program; profile it with `heapctl run`"),
+    (b"heap profile:", "it is a text profile of gperftools or Go; convert it with `pprof -proto`"),
+    (b"heap_v2/", "it is a text profile of jemalloc; convert it with `pprof -proto`"),
+    (b"\x28\xb5\x2f\xfd", "it is packed with zstd; unpack it, or if it is heaptrack's, use heaptrack_print"),
+    (b"PERFILE2", "it is a recording of perf, which holds no heap profile; use `perf report`"),
+];
+
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+pub enum ReadError {
+    #[error("it is empty; record it again")]
+    Empty,
+    #[error("it is in no format that heapctl knows; {PROFILE_WANTED}")]
+    Foreign,
+    #[error("{0}")]
+    Stranger(&'static str),
+    #[error("it is cut off or damaged at byte {0}; copy or record it again")]
+    Damaged(usize),
+    #[error("its compressed data is cut off or damaged; copy or record it again")]
+    BadCompression,
+    #[error("it names a {0} that it does not hold, so it is cut off or damaged; copy or record it again")]
+    Dangling(&'static str),
+    #[error("it holds no heap profile; give a trace from heapctl or heapprofd")]
+    NoProfile,
+    #[error("it is a profile of {0}, not of a heap; give one with inuse_space or alloc_space")]
+    NoHeap(String),
+    #[error("it is the difference of two profiles; give both to `heapctl diff`")]
+    Difference,
+    #[error("it is past the limit of 1 GiB; record fewer dumps, or a larger interval")]
+    TooLarge,
+    #[error(
+        "it unpacks to over 100 times its size, or over 1 GiB, which is the limit; if you trust it, unpack it first"
+    )]
+    Bomb,
+    #[error("it is past the limit of {0}; record a larger interval")]
+    TooMany(&'static str),
+}
+
+pub fn read(file: &[u8]) -> Result<Profile, ReadError> {
+    if file.len() as u64 > MAX_BYTES {
+        return Err(ReadError::TooLarge);
+    }
+    let unpacked;
+    let mut bytes = file;
+    if file.starts_with(GZIP) {
+        unpacked = unpack(MultiGzDecoder::new(file), &mut unpacking_budget(file))?;
+        bytes = &unpacked;
+    }
+    if let Some((_, verdict)) = STRANGERS.iter().find(|(start, _)| bytes.starts_with(start)) {
+        return Err(ReadError::Stranger(verdict));
+    }
+    // A trace has only field 1, and a pprof profile has others.
+    match fields(bytes).map_while(Result::ok).any(|field| field.number != 1) {
+        true => pprof::read(bytes),
+        false => perfetto::read(bytes).map(Profile::from),
+    }
+}
+
+pub(crate) fn unpacking_budget(file: &[u8]) -> u64 {
+    (file.len() as u64 * MAX_UNPACKING_FACTOR).clamp(SMALL_BYTES, MAX_BYTES)
+}
+
+pub(crate) fn unpack(decoder: impl Read, budget_bytes: &mut u64) -> Result<Vec<u8>, ReadError> {
+    let mut bytes = Vec::new();
+    decoder.take(*budget_bytes + 1).read_to_end(&mut bytes).map_err(|_| ReadError::BadCompression)?;
+    *budget_bytes = budget_bytes.checked_sub(bytes.len() as u64).ok_or(ReadError::Bomb)?;
+    Ok(bytes)
+}
+
+/// One field of a protobuf message.
+pub(crate) struct Field<'a> {
+    pub number: usize,
+    pub offset: usize,
+    /// With its tag, so it is a message by itself.
+    pub whole: &'a [u8],
+    /// If it is length-delimited.
+    pub payload: Option<&'a [u8]>,
+}
+
+/// Splits a message, so that a large one can be decoded a part at a time. An error is an offset.
+pub(crate) fn fields(message: &[u8]) -> impl Iterator<Item = Result<Field<'_>, usize>> {
+    let varint = |bytes: &mut &[u8]| prost::decode_length_delimiter(bytes).ok();
+    let field_at = move |offset: usize| {
+        let mut rest = &message[offset..];
+        let tag = varint(&mut rest).filter(|tag| tag >> 3 != 0)?;
+        let length = match tag & 7 {
+            0 => varint(&mut rest).map(|_| 0)?,
+            1 => 8,
+            2 => varint(&mut rest)?,
+            5 => 4,
+            _ => return None,
+        };
+        let payload = Some(rest.split_off(..length)?).filter(|_| tag & 7 == 2);
+        Some(Field { number: tag >> 3, offset, whole: &message[offset..message.len() - rest.len()], payload })
+    };
+    let mut offset = 0;
+    std::iter::from_fn(move || {
+        let field = (offset < message.len()).then(|| field_at(offset).ok_or(offset))?;
+        offset = field.as_ref().map_or(message.len(), |field| offset + field.whole.len());
+        Some(field)
+    })
+}
+
+pub(crate) fn text<T: for<'a> From<std::borrow::Cow<'a, str>>>(bytes: &[u8]) -> T {
+    String::from_utf8_lossy(bytes).into()
+}

@@ -1,0 +1,132 @@
+//! Builds one heap of one process from its dumps, which hold running totals.
+
+use std::sync::Arc;
+
+use foldhash::HashMap;
+use heapd_protos::perfetto as proto;
+
+use super::tables::Tables;
+use super::{LEAF, NO_MODULE};
+use crate::demangle::demangle;
+use crate::health::{Coverage, Health, State};
+use crate::input::{ReadError, text};
+use crate::model::address_label;
+use crate::{Frame, Line, Process, Sample, Totals};
+
+/// The maps lead from the trace's ids to indices in `process`.
+#[derive(Default)]
+pub struct Heap {
+    pub process: Process,
+    start_ns: Option<u64>,
+    modules: HashMap<u64, Option<u32>>,
+    /// `None` for the leaf that our writer adds. An early trace may use an id again for another frame, or
+    /// another stack, so each entry keeps what it was made from.
+    frames: HashMap<u64, (proto::Frame, Option<u32>)>,
+    samples: HashMap<u64, (Arc<[u64]>, usize)>,
+}
+
+impl Heap {
+    pub fn add_dump(&mut self, dump: proto::ProcessHeapSamples, tables: &Tables) -> Result<(), ReadError> {
+        // In our own traces, all of a sequence's mappings are this process's, and the program comes first.
+        for (&id, _) in tables.mappings.iter().filter(|(_, (mapping, _))| mapping.fingerprint.is_some()) {
+            self.module(id, tables)?;
+        }
+        for sample in &dump.samples {
+            let index = self.sample(sample.callstack_id(), tables)?;
+            self.process.samples[index].totals = match sample.self_max {
+                Some(bytes) => Totals {
+                    allocated_bytes: bytes,
+                    allocated_blocks: sample.self_max_count(),
+                    ..Totals::default()
+                },
+                None => Totals {
+                    allocated_bytes: sample.self_allocated(),
+                    freed_bytes: sample.self_freed(),
+                    allocated_blocks: sample.alloc_count(),
+                    freed_blocks: sample.free_count(),
+                    ..Totals::default()
+                },
+            }
+            .with_stored_variances(&sample.variances);
+        }
+        let process = &mut self.process;
+        process.time.monotonic_ns = dump.timestamp();
+        let start_ns = *self.start_ns.get_or_insert(dump.start_timestamp.unwrap_or(dump.timestamp()));
+        process.duration_ns = dump.timestamp().saturating_sub(start_ns);
+        process.health = dump.health.clone().unwrap_or_else(|| heapprofd_health(&dump, &process.health));
+        Ok(())
+    }
+
+    pub fn finish(mut self) -> Process {
+        let Process { samples, health, .. } = &mut self.process;
+        samples.retain(|sample| sample.totals != Totals::default());
+        if health.coverage() == Coverage::Unknown && samples.iter().all(|it| it.totals.variances == [0.0; 4])
+        {
+            // heapprofd counts samples, not blocks, so the counts tell nothing of the blocks' size.
+            for Sample { totals, .. } in samples {
+                let bytes_alone = Totals { allocated_blocks: 0, freed_blocks: 0, ..*totals };
+                totals.variances = bytes_alone.with_likely_variances(health.interval_bytes).variances;
+            }
+        }
+        self.process
+    }
+
+    fn sample(&mut self, id: u64, tables: &Tables) -> Result<usize, ReadError> {
+        let stack = tables.stacks.get(&id).ok_or(ReadError::Dangling("stack"))?;
+        if let Some((_, index)) = self.samples.get(&id).filter(|(known, _)| known == stack) {
+            return Ok(*index);
+        }
+        let frames = stack.iter().rev().filter_map(|&id| self.frame(id, tables).transpose());
+        let frames = frames.collect::<Result<_, _>>()?;
+        self.samples.insert(id, (stack.clone(), self.process.samples.len()));
+        self.process.samples.push(Sample { frames, totals: Totals::default() });
+        Ok(self.process.samples.len() - 1)
+    }
+
+    fn frame(&mut self, id: u64, tables: &Tables) -> Result<Option<u32>, ReadError> {
+        let frame = tables.frames.get(&id).ok_or(ReadError::Dangling("frame"))?;
+        if let Some((_, index)) = self.frames.get(&id).filter(|(known, _)| known == frame) {
+            return Ok(*index);
+        }
+        let module = self.module(frame.mapping_id(), tables)?;
+        let name = match tables.names.get(&frame.function_name_id()) {
+            None if frame.function_name_id() != 0 => return Err(ReadError::Dangling("name")),
+            name => name.map(|name| text::<String>(name)).unwrap_or_default(),
+        };
+        let index = (module.is_some() || name != LEAF).then_some(self.process.frames.len() as u32);
+        self.frames.insert(id, (*frame, index));
+        let label = address_label(module.map(|at| &self.process.modules[at as usize]), frame.rel_pc());
+        let line = (name != label && !name.is_empty()).then(|| Line {
+            function: demangle(&name).into(),
+            file: tables
+                .source_paths
+                .get(&frame.source_path_iid())
+                .map(|path| text(path))
+                .unwrap_or_default(),
+            number: frame.line_number(),
+        });
+        let lines = line.into_iter().collect();
+        self.process.frames.extend(index.map(|_| Frame { module, address: frame.rel_pc(), lines }));
+        Ok(index)
+    }
+
+    fn module(&mut self, id: u64, tables: &Tables) -> Result<Option<u32>, ReadError> {
+        if let Some(&index) = self.modules.get(&id) {
+            return Ok(index);
+        }
+        let module = Some(tables.module(id)?).filter(|module| module.path != NO_MODULE);
+        let index = module.as_ref().map(|_| self.process.modules.len() as u32);
+        self.modules.insert(id, index);
+        self.process.modules.extend(module);
+        Ok(index)
+    }
+}
+
+fn heapprofd_health(dump: &proto::ProcessHeapSamples, before: &Health) -> Health {
+    let state = match () {
+        () if dump.buffer_corrupted() => State::Corrupt,
+        () if dump.buffer_overran() || dump.hit_guardrail() => State::GivenUp,
+        () => before.state(),
+    };
+    Health { state: state.into(), interval_bytes: dump.sampling_interval_bytes(), ..Health::default() }
+}

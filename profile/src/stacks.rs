@@ -1,0 +1,255 @@
+//! The stacks of any number of processes, filtered and folded, as every analysis starts from.
+//!
+//! A stack is a list of [`Site`]s. Allocators' frames are always folded away. Those of the standard
+//! libraries are too, unless nothing else would be left, so the first site is the user's own line.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use regex::Regex;
+
+use crate::blame::{NO_STACK, Standing, standing};
+use crate::suppressions::Suppressions;
+use crate::table::Table;
+use crate::text::{clean_path, file_name};
+use crate::{Estimate, Frame, Line, Measure, Module, Process, Totals};
+
+#[derive(Clone, Default)]
+pub struct Filter {
+    /// Only stacks with such a frame stay. It may match part of a function's name, or all of a file's or
+    /// module's.
+    pub focus: Option<Regex>,
+    pub ignore: Option<Regex>,
+    pub suppressions: Suppressions,
+    pub keeps_library: bool,
+}
+
+/// One function's line in a frame. A frame with inlined functions has several.
+pub struct Site {
+    pub line: Line,
+    /// An index into [`Stacks::modules`].
+    pub module: Option<u32>,
+    pub address: u64,
+    /// Equal sites of each kind have equal ids, which count from 0.
+    pub frame_id: u32,
+    pub function_id: u32,
+    pub line_id: u32,
+    pub module_id: u32,
+    standing: Standing,
+    is_focused: bool,
+    is_ignored: bool,
+    suppression: Option<u32>,
+}
+
+pub struct Stack {
+    sites: Range<usize>,
+    pub totals: Totals,
+    pub is_base: bool,
+}
+
+/// What some stacks come to, in the profile and in the one that it is compared with.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Amount {
+    pub now: Totals,
+    pub base: Totals,
+}
+
+impl Amount {
+    pub fn add(&mut self, stack: &Stack) {
+        *if stack.is_base { &mut self.base } else { &mut self.now } += stack.totals;
+    }
+
+    /// Less the base's, if there is one.
+    pub fn get(&self, measure: Measure) -> i64 {
+        self.now.get(measure) - self.base.get(measure)
+    }
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+enum Base {
+    #[default]
+    None,
+    Unrelated,
+    /// Snapshots of the same recordings, which share samples.
+    Earlier,
+    Later,
+}
+
+#[derive(Default)]
+pub struct Stacks {
+    pub sites: Vec<Site>,
+    pub modules: Vec<Module>,
+    pub stacks: Vec<Stack>,
+    /// Before any filter.
+    pub whole: Amount,
+    pub shown: Amount,
+    /// By suppression.
+    pub suppressed: Vec<Amount>,
+    members: Vec<u32>,
+    base: Base,
+}
+
+impl Stacks {
+    /// `base` may be empty.
+    pub fn new(processes: &[Process], base: &[Process], filter: &Filter) -> Self {
+        let is_earlier = |earlier: &[Process], later: &[Process]| {
+            let precedes =
+                |a: &Process, b: &Process| a.is_same_recording(b) && a.duration_ns <= b.duration_ns;
+            earlier.iter().all(|a| later.iter().any(|b| precedes(a, b)))
+        };
+        let relation = match () {
+            () if base.is_empty() => Base::None,
+            () if is_earlier(base, processes) => Base::Earlier,
+            () if is_earlier(processes, base) => Base::Later,
+            () => Base::Unrelated,
+        };
+        let suppressed = vec![Amount::default(); filter.suppressions.patterns().len()];
+        let mut builder = Builder::new(filter, Self { base: relation, suppressed, ..Self::default() });
+        processes.iter().for_each(|process| builder.add(process, false));
+        base.iter().for_each(|process| builder.add(process, true));
+        builder.stacks
+    }
+
+    pub fn has_base(&self) -> bool {
+        self.base != Base::None
+    }
+
+    /// Indices into `sites`, innermost first. There is at least one.
+    pub fn members(&self, stack: &Stack) -> &[u32] {
+        &self.members[stack.sites.clone()]
+    }
+
+    pub fn sites_of<'a>(
+        &'a self,
+        stack: &Stack,
+    ) -> impl DoubleEndedIterator<Item = &'a Site> + Clone + use<'a> {
+        self.members(stack).iter().map(|&index| &self.sites[index as usize])
+    }
+
+    pub fn module_name(&self, site: &Site) -> &str {
+        site.module.map_or("[no module]", |index| self.modules[index as usize].name())
+    }
+
+    pub fn estimate(&self, amount: &Amount, measure: Measure) -> Estimate {
+        let (Amount { now, base }, at) = (amount, measure as usize);
+        let variance = match self.base {
+            Base::None => return now.estimate(measure),
+            Base::Unrelated => now.variances[at] + base.variances[at],
+            Base::Earlier => now.since(base).variances[at],
+            Base::Later => base.since(now).variances[at],
+        };
+        Estimate::normal(amount.get(measure), variance)
+    }
+
+    /// As a percentage of the whole profile, or of the whole base.
+    pub fn percent(&self, value: i64, measure: Measure) -> f64 {
+        let whole = if self.has_base() { self.whole.base } else { self.whole.now }.get(measure).abs();
+        if whole == 0 { 0.0 } else { 100.0 * value as f64 / whole as f64 }
+    }
+}
+
+struct Builder<'a> {
+    filter: &'a Filter,
+    stacks: Stacks,
+    /// Path, build id and fingerprint.
+    modules: Table<(String, Vec<u8>, u64)>,
+    module_names: Table<String>,
+    frames: Table<Frame>,
+    /// By frame.
+    sites: Vec<Range<u32>>,
+    /// Name, and the file's without its directory, which can differ between two builds.
+    functions: Table<(Arc<str>, String)>,
+    lines: Table<(u32, u32)>,
+}
+
+impl<'a> Builder<'a> {
+    fn new(filter: &'a Filter, stacks: Stacks) -> Self {
+        let (modules, module_names, frames, sites, functions, lines) = Default::default();
+        Self { filter, stacks, modules, module_names, frames, sites, functions, lines }
+    }
+
+    fn add(&mut self, process: &Process, is_base: bool) {
+        let modules: Vec<u32> = process.modules.iter().map(|module| self.module(module)).collect();
+        let frames: Vec<Range<u32>> = (process.frames.iter())
+            .map(|frame| {
+                let module = frame.module.map(|index| modules[index as usize]);
+                self.frame(Frame { module, address: frame.address, lines: process.lines(frame).into() })
+            })
+            .collect();
+        let nothing = self.frame(Frame { lines: [Line::named(NO_STACK)].into(), ..Frame::default() });
+        let (Stacks { sites, stacks, members, whole, shown, suppressed, .. }, filter) =
+            (&mut self.stacks, self.filter);
+        let mut unfolded = Vec::new();
+        for sample in &process.samples {
+            unfolded.clear();
+            sample.frames.iter().for_each(|&frame| unfolded.extend(frames[frame as usize].clone()));
+            let all = || unfolded.iter().map(|&index| &sites[index as usize]);
+            let mut stack = Stack { sites: members.len()..0, totals: sample.totals, is_base };
+            whole.add(&stack);
+            if filter.focus.is_some() && !all().any(|site| site.is_focused)
+                || filter.ignore.is_some() && all().any(|site| site.is_ignored)
+            {
+                continue;
+            }
+            if !suppressed.is_empty()
+                && let Some(first) = all().filter_map(|site| site.suppression).min()
+            {
+                suppressed[first as usize].add(&stack);
+                continue;
+            }
+            let keeps_library = filter.keeps_library || !all().any(|site| site.standing == Standing::User);
+            members.extend(unfolded.iter().filter(|&&index| match sites[index as usize].standing {
+                Standing::User | Standing::Marker => true,
+                Standing::Library => keeps_library,
+                Standing::Allocator => false,
+            }));
+            members.extend(nothing.clone().take((members.len() == stack.sites.start).into()));
+            stack.sites.end = members.len();
+            shown.add(&stack);
+            stacks.push(stack);
+        }
+    }
+
+    fn module(&mut self, module: &Module) -> u32 {
+        let index = self.modules.index((module.path.clone(), module.build_id.clone(), module.fingerprint));
+        if index as usize == self.stacks.modules.len() {
+            self.stacks.modules.push(module.clone());
+        }
+        index
+    }
+
+    fn frame(&mut self, frame: Frame) -> Range<u32> {
+        let frame_id = self.frames.index(frame.clone());
+        if frame_id as usize == self.sites.len() {
+            let first = self.stacks.sites.len() as u32;
+            frame.lines.iter().for_each(|line| self.add_site(&frame, frame_id, line));
+            self.sites.push(first..self.stacks.sites.len() as u32);
+        }
+        self.sites[frame_id as usize].clone()
+    }
+
+    fn add_site(&mut self, frame: &Frame, frame_id: u32, line: &Line) {
+        let path = frame.module.map_or("", |index| &self.stacks.modules[index as usize].path);
+        let (module, file) = (file_name(path), file_name(&line.file));
+        let matches = |pattern: &Regex| {
+            let is_whole =
+                |name: &str| pattern.find(name).is_some_and(|it| !name.is_empty() && it.len() == name.len());
+            pattern.is_match(&line.function) || is_whole(file) || is_whole(module)
+        };
+        let function_id = self.functions.index((line.function.clone(), file.into()));
+        let site = Site {
+            line: Line { file: clean_path(&line.file), ..line.clone() },
+            module: frame.module,
+            address: frame.address,
+            frame_id,
+            function_id,
+            line_id: self.lines.index((function_id, line.number)),
+            module_id: self.module_names.index(module.into()),
+            standing: standing(line, module),
+            is_focused: self.filter.focus.as_ref().is_some_and(matches),
+            is_ignored: self.filter.ignore.as_ref().is_some_and(matches),
+            suppression: self.filter.suppressions.first_match([&line.function, &line.file, path]),
+        };
+        self.stacks.sites.push(site);
+    }
+}

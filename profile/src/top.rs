@@ -1,0 +1,144 @@
+//! Adds stacks up by function, line, module or whole stack.
+
+use std::cmp::Reverse;
+
+use foldhash::HashMap;
+
+use crate::Measure;
+use crate::stacks::{Amount, Site, Stack, Stacks};
+use crate::table::Table;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Grouping {
+    #[default]
+    Function,
+    Line,
+    Module,
+    Stack,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Order {
+    /// By size, whether it grew or shrank.
+    #[default]
+    Flat,
+    Cumulative,
+    /// What certainly grew, then what certainly shrank, and then the noise.
+    Growth,
+}
+
+/// What was allocated right there, and what there or in anything called from there.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Charge {
+    pub flat: Amount,
+    pub cumulative: Amount,
+    /// The last stack that was counted, so that recursion counts once.
+    last_stack: Option<usize>,
+}
+
+impl Charge {
+    /// Sites must come innermost first, one stack after the other.
+    pub(crate) fn add(&mut self, (number, stack): (usize, &Stack), is_flat: bool) {
+        if self.last_stack.replace(number) != Some(number) {
+            self.cumulative.add(stack);
+            if is_flat {
+                self.flat.add(stack);
+            }
+        }
+    }
+
+    fn sizes(&self, measure: Measure) -> (u64, u64) {
+        (self.flat.get(measure).unsigned_abs(), self.cumulative.get(measure).unsigned_abs())
+    }
+}
+
+pub struct Row<'a> {
+    /// Indices of sites: a whole stack, or one site that stands for its group. That of a function is its
+    /// heaviest line.
+    pub sites: &'a [u32],
+    pub charge: Charge,
+}
+
+/// Those that come to nothing in every one of `measures` are left out. The first measure sorts them.
+pub fn rows<'a>(stacks: &'a Stacks, grouping: Grouping, measures: &[Measure], order: Order) -> Vec<Row<'a>> {
+    let measure = measures[0];
+    let mut rows = unsorted(stacks, grouping, measure);
+    rows.retain(|row| measures.iter().any(|&measure| row.charge.sizes(measure) != (0, 0)));
+    rows.sort_by_cached_key(|row| {
+        let (flat, cumulative) = row.charge.sizes(measure);
+        let change = || stacks.estimate(&row.charge.flat, measure);
+        let rank = match order {
+            Order::Flat => (0, flat, cumulative),
+            Order::Cumulative => (0, cumulative, flat),
+            Order::Growth if flat == 0 => (0, 0, cumulative),
+            Order::Growth if change().is_noise() => (1, flat, cumulative),
+            Order::Growth => (2 + u8::from(change().value > 0), flat, cumulative),
+        };
+        let line = &stacks.sites[row.sites[0] as usize].line;
+        (Reverse(rank), &line.function, line.number)
+    });
+    rows
+}
+
+/// `measure` picks each function's heaviest line.
+pub fn unsorted(stacks: &Stacks, grouping: Grouping, measure: Measure) -> Vec<Row<'_>> {
+    match grouping {
+        Grouping::Function => by_function(stacks, measure),
+        Grouping::Line => by(stacks, |site| site.line_id),
+        Grouping::Module => by(stacks, |site| site.module_id),
+        Grouping::Stack => by_stack(stacks),
+    }
+}
+
+/// The lines that call `path`, which is a chain of lines from the allocating one outwards. With no path,
+/// the allocating lines. Each is given by one of its sites.
+pub fn callers<'a>(stacks: &'a Stacks, path: &[crate::Line]) -> Vec<(&'a Site, Amount)> {
+    let mut callers = HashMap::default();
+    for stack in &stacks.stacks {
+        let mut sites = stacks.sites_of(stack);
+        if path.iter().all(|line| sites.next().is_some_and(|site| site.line == *line))
+            && let Some(site) = sites.next()
+        {
+            callers.entry(site.line_id).or_insert((site, Amount::default())).1.add(stack);
+        }
+    }
+    callers.into_values().collect()
+}
+
+fn by(stacks: &Stacks, id: impl Fn(&Site) -> u32) -> Vec<Row<'_>> {
+    let ids: Vec<u32> = stacks.sites.iter().map(id).collect();
+    let mut rows: Vec<Option<Box<Row>>> = ids.iter().map(|_| None).collect();
+    for (number, stack) in stacks.stacks.iter().enumerate() {
+        for (depth, site) in stacks.members(stack).iter().enumerate() {
+            let new = || Box::new(Row { sites: std::slice::from_ref(site), charge: Charge::default() });
+            rows[ids[*site as usize] as usize]
+                .get_or_insert_with(new)
+                .charge
+                .add((number, stack), depth == 0);
+        }
+    }
+    rows.into_iter().flatten().map(|row| *row).collect()
+}
+
+fn by_function(stacks: &Stacks, measure: Measure) -> Vec<Row<'_>> {
+    let function_id = |row: &Row| stacks.sites[row.sites[0] as usize].function_id;
+    let mut lines = by(stacks, |site| site.line_id);
+    lines.sort_by_cached_key(|row| row.charge.sizes(measure));
+    let heaviest: HashMap<u32, &[u32]> =
+        lines.into_iter().map(|row| (function_id(&row), row.sites)).collect();
+    let mut rows = by(stacks, |site| site.function_id);
+    rows.iter_mut().for_each(|row| row.sites = heaviest[&function_id(row)]);
+    rows
+}
+
+fn by_stack(stacks: &Stacks) -> Vec<Row<'_>> {
+    let (mut distinct, mut rows) = (Table::<Box<[u32]>>::default(), Vec::new());
+    for (number, stack) in stacks.stacks.iter().enumerate() {
+        let index = distinct.index(stacks.sites_of(stack).map(|site| site.line_id).collect()) as usize;
+        if index == rows.len() {
+            rows.push(Row { sites: stacks.members(stack), charge: Charge::default() });
+        }
+        rows[index].charge.add((number, stack), true);
+    }
+    rows
+}

@@ -1,0 +1,183 @@
+//! What is counted for a stack, and how far it can be trusted.
+
+use std::iter::Sum;
+use std::ops::AddAssign;
+
+use crate::text;
+
+/// 95% of a normal distribution lies within this many standard deviations.
+const Z: f64 = 1.96;
+
+/// One of the four sample types, in pprof's order.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Measure {
+    AllocObjects,
+    AllocSpace,
+    InuseObjects,
+    #[default]
+    InuseSpace,
+}
+
+impl Measure {
+    pub const ALL: [Self; 4] = [Self::AllocObjects, Self::AllocSpace, Self::InuseObjects, Self::InuseSpace];
+
+    pub fn name(self) -> &'static str {
+        ["alloc_objects", "alloc_space", "inuse_objects", "inuse_space"][self as usize]
+    }
+
+    pub fn unit(self) -> &'static str {
+        if self.is_bytes() { "bytes" } else { "count" }
+    }
+
+    pub fn in_words(self) -> &'static str {
+        ["allocated blocks", "allocated bytes", "live blocks", "live bytes"][self as usize]
+    }
+
+    pub fn is_bytes(self) -> bool {
+        matches!(self, Self::AllocSpace | Self::InuseSpace)
+    }
+
+    pub fn show(self, value: i64) -> String {
+        let size = if self.is_bytes() { text::bytes } else { text::count }(value.unsigned_abs());
+        if value < 0 { format!("-{size}") } else { size }
+    }
+
+    /// With a sign for growth too.
+    pub fn show_change(self, value: i64) -> String {
+        format!("{}{}", if value > 0 { "+" } else { "" }, self.show(value))
+    }
+}
+
+/// Estimates, already scaled up from the samples. They count from the start of the recording.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Totals {
+    pub allocated_bytes: u64,
+    pub freed_bytes: u64,
+    pub allocated_blocks: u64,
+    pub freed_blocks: u64,
+    /// By [`Measure`].
+    pub variances: [f64; 4],
+}
+
+impl Totals {
+    pub fn live_bytes(&self) -> u64 {
+        self.allocated_bytes.saturating_sub(self.freed_bytes)
+    }
+
+    pub fn live_blocks(&self) -> u64 {
+        self.allocated_blocks.saturating_sub(self.freed_blocks)
+    }
+
+    /// What is live can be negative in a profile of a stretch of time.
+    pub fn get(&self, measure: Measure) -> i64 {
+        let (allocated, freed) = match measure {
+            Measure::AllocObjects => (self.allocated_blocks, 0),
+            Measure::AllocSpace => (self.allocated_bytes, 0),
+            Measure::InuseObjects => (self.allocated_blocks, self.freed_blocks),
+            Measure::InuseSpace => (self.allocated_bytes, self.freed_bytes),
+        };
+        // The margin lets callers subtract two of them.
+        (i128::from(allocated) - i128::from(freed)).clamp(-1 << 61, 1 << 61) as i64
+    }
+
+    /// A score interval, as for a Poisson count. With few samples it reaches further up than down.
+    pub fn estimate(&self, measure: Measure) -> Estimate {
+        let (value, variance) = (self.get(measure), self.variances[measure as usize]);
+        let sample_weight = if value > 0 { (variance / value as f64).min(variance.sqrt()) } else { 0.0 };
+        let shift = Z * Z * sample_weight / 2.0;
+        Estimate::around(value, shift, (Z * Z * variance + shift * shift).sqrt())
+    }
+
+    /// What has happened since `earlier`, in the same recording.
+    pub fn since(&self, earlier: &Self) -> Self {
+        let (now, before) = (self.variances, earlier.variances);
+        // Blocks that were live both times cancel out, noise and all. Left is the noise of the new ones and
+        // of the old ones that were freed. The latter is not kept, so this takes the most that it can be.
+        let live = |allocated: usize, live: usize| {
+            let freed = (now[allocated] - now[live]) - (before[allocated] - before[live]);
+            now[live] - before[live] + 2.0 * freed.min(before[live])
+        };
+        Self {
+            allocated_bytes: self.allocated_bytes.saturating_sub(earlier.allocated_bytes),
+            freed_bytes: self.freed_bytes.saturating_sub(earlier.freed_bytes),
+            allocated_blocks: self.allocated_blocks.saturating_sub(earlier.allocated_blocks),
+            freed_blocks: self.freed_blocks.saturating_sub(earlier.freed_blocks),
+            variances: [now[0] - before[0], now[1] - before[1], live(0, 2), live(1, 3)].map(|it| it.max(0.0)),
+        }
+    }
+
+    /// For the files of tools that keep no variances. It takes a stack's blocks to be of one size.
+    pub(crate) fn with_likely_variances(self, interval_bytes: u64) -> Self {
+        let of = |blocks: u64, bytes: u64| {
+            let size = if blocks == 0 { 1.0 } else { (bytes as f64 / blocks as f64).max(1.0) };
+            let odds_against = 1.0 / (size / interval_bytes as f64).exp_m1();
+            if interval_bytes <= 1 {
+                [0.0; 2]
+            } else {
+                [blocks as f64 * odds_against, bytes as f64 * size * odds_against]
+            }
+        };
+        let ([a, b], [c, d]) =
+            (of(self.allocated_blocks, self.allocated_bytes), of(self.live_blocks(), self.live_bytes()));
+        Self { variances: [a, b, c, d], ..self }
+    }
+
+    /// As the files hold them: nothing if the totals are exact.
+    pub(crate) fn stored_variances(&self) -> Vec<f32> {
+        if self.variances == [0.0; 4] { Vec::new() } else { self.variances.map(|it| it as f32).into() }
+    }
+
+    pub(crate) fn with_stored_variances(self, stored: &[f32]) -> Self {
+        let at = |index: usize| {
+            stored.get(index).map_or(0.0, |&it| if it.is_finite() { it.max(0.0).into() } else { 0.0 })
+        };
+        Self { variances: std::array::from_fn(at), ..self }
+    }
+}
+
+impl AddAssign for Totals {
+    fn add_assign(&mut self, other: Self) {
+        self.allocated_bytes = self.allocated_bytes.saturating_add(other.allocated_bytes);
+        self.freed_bytes = self.freed_bytes.saturating_add(other.freed_bytes);
+        self.allocated_blocks = self.allocated_blocks.saturating_add(other.allocated_blocks);
+        self.freed_blocks = self.freed_blocks.saturating_add(other.freed_blocks);
+        self.variances = std::array::from_fn(|index| self.variances[index] + other.variances[index]);
+    }
+}
+
+impl Sum for Totals {
+    fn sum<I: Iterator<Item = Self>>(parts: I) -> Self {
+        parts.fold(Self::default(), |mut sum, part| {
+            sum += part;
+            sum
+        })
+    }
+}
+
+/// A figure with its 95% interval.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Estimate {
+    pub value: i64,
+    pub low: i64,
+    pub high: i64,
+}
+
+impl Estimate {
+    pub fn normal(value: i64, variance: f64) -> Self {
+        Self::around(value, 0.0, Z * variance.sqrt())
+    }
+
+    fn around(value: i64, shift: f64, reach: f64) -> Self {
+        let at = |offset: f64| value.saturating_add(offset.round() as i64);
+        Self { value, low: at(shift - reach), high: at(shift + reach) }
+    }
+
+    pub fn is_exact(&self) -> bool {
+        self.low == self.high
+    }
+
+    /// Whether a change could be sampling noise alone.
+    pub fn is_noise(&self) -> bool {
+        !self.is_exact() && (self.low..=self.high).contains(&0)
+    }
+}
