@@ -1,4 +1,8 @@
 const { configs } = require("@eslint/js");
 const globals = require("globals");
 
-module.exports = [configs.recommended, { languageOptions: { sourceType: "commonjs", globals: globals.node } }];
+module.exports = [
+  configs.recommended,
+  { languageOptions: { sourceType: "script", globals: globals.browser } },
+  { files: ["tests/**"], languageOptions: { sourceType: "commonjs", globals: globals.node } },
+];

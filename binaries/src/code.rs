@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use addr2line::gimli::{BaseAddresses, EhFrame, LittleEndian, UnwindSection};
 use foldhash::HashMap;
-use heapd_profile::demangle;
+use heapd_profile::{demangle, text};
 use object::read::elf::ElfFile64;
 use object::{
     Architecture, Endianness, Object, ObjectSection, ObjectSegment, ObjectSymbol, ObjectSymbolTable,
@@ -15,6 +15,7 @@ use crate::{Elf, Table, x86_64 as arch};
 
 /// No compiler makes a function this long.
 const MAX_FUNCTION_BYTES: u64 = 4 << 20;
+const MAX_NAME_CHARS: usize = 80;
 const STUB_BYTES: u64 = 16;
 
 pub struct Instruction {
@@ -98,7 +99,7 @@ impl Code {
                 Some(Target::Slot(slot)) => pointee(slot),
                 None => None,
             };
-            instruction.text.extend(name.map(|name| format!(" <{name}>")));
+            instruction.text.extend(name.map(|name| format!(" <{}>", text::shorten(&name, MAX_NAME_CHARS))));
             instruction
         };
         arch::decode(bytes(&range), range.start).map(annotate).collect()

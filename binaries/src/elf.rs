@@ -11,6 +11,8 @@ use memmap2::Mmap;
 use object::read::elf::{ElfFile64, ProgramHeader};
 use object::{Endianness, Object, ObjectSection, elf};
 
+const PAGE_BYTES: u64 = 4096;
+
 /// Device, inode, size and time of the last write.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct FileId(u64, u64, u64, i64, i64);
@@ -84,14 +86,19 @@ impl Elf {
         self.file.metadata().and_then(|file| file.modified()).ok()
     }
 
-    /// What to add to an offset in a mapping that begins at `file_offset`, to get an address as the file
-    /// states it. A debug file has other offsets, so this goes by the segments' order.
-    pub fn shift_of_mapping(&self, file_offset: u64) -> Option<u64> {
+    /// What to add to an offset in a mapping of code, to get an address as the file states it. A debug file
+    /// has other offsets, so this goes by the segments' sizes.
+    pub fn shift_of_mapping(&self, file_offset: u64, bytes: u64) -> Option<u64> {
         let elf = self.parse()?;
         let (headers, endian) = (elf.elf_program_headers(), elf.endian());
         let mut loads = headers.iter().filter(|header| header.p_type(endian) == elf::PT_LOAD);
-        let segment = loads.find(|header| file_offset == 0 || header.p_flags(endian).0 & elf::PF_X.0 != 0)?;
-        Some((segment.p_vaddr(endian) & !0xfff).wrapping_sub(file_offset))
+        let first = loads.clone().next()?;
+        let code = loads.find(|header| header.p_flags(endian).0 & elf::PF_X.0 != 0)?;
+        let code_bytes = (code.p_vaddr(endian) % PAGE_BYTES).checked_add(code.p_memsz(endian))?;
+        // pprof merges a module's mappings where they adjoin.
+        let is_merged = file_offset == 0 && bytes.div_ceil(PAGE_BYTES) > code_bytes.div_ceil(PAGE_BYTES);
+        let page = |address: u64| address - address % PAGE_BYTES;
+        Some(page(if is_merged { first } else { code }.p_vaddr(endian)).wrapping_sub(page(file_offset)))
     }
 
     fn fingerprint(&self) -> Option<u64> {

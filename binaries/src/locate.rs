@@ -22,7 +22,7 @@ pub enum Missing {
     Replaced,
     #[error("cannot open it: {0}; give a copy with --debug-dir")]
     Unreadable(io::Error),
-    #[error("the profile has no build id to know its file by; link with --build-id")]
+    #[error("the profile has no build id to know its file by; add symbols with the tool that wrote it")]
     Unidentified,
 }
 

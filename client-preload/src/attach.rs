@@ -74,7 +74,7 @@ fn obey(order: &mut Order) -> Result<(), Reply> {
 /// Every hook is in place before the first sample, so no sampled block is freed unseen.
 fn attach(permit: &Permit, order: &mut Order) -> Result<(), Reply> {
     let [near, far] = Fd::line(permit).map_err(|_| Reply::NoResources)?;
-    LINE.keep(permit, &near).map_err(|_| Reply::NoResources)?;
+    LINE.keep(permit, &near, order.descriptor_room).map_err(|_| Reply::NoResources)?;
     drop(near);
     INTERVAL_BYTES.store(order.interval_bytes, Relaxed);
     divert(permit, true)?;

@@ -21,9 +21,10 @@ impl Kept {
         Self { number: AtomicUsize::new(0), device: AtomicU64::new(0), inode: AtomicU64::new(0) }
     }
 
-    /// Keeps a copy under a high number, out of the way of hosts that count on the low ones.
-    pub fn keep(&self, permit: &Permit, descriptor: &Fd) -> sys::Result<()> {
-        let limit = sys::soft_limit(permit, libc::RLIMIT_NOFILE)?.min(1024);
+    /// Keeps a copy under a high number, out of the way of hosts that count on the low ones. If it
+    /// can, the number is below `room`.
+    pub fn keep(&self, permit: &Permit, descriptor: &Fd, room: u64) -> sys::Result<()> {
+        let limit = sys::soft_limit(permit, libc::RLIMIT_NOFILE)?.min(room).min(1024);
         let copy = descriptor.duplicate_from((limit - limit / 16).saturating_sub(1).max(3))?;
         let (device, inode) = copy.identity()?;
         self.device.store(device, Relaxed);

@@ -26,7 +26,7 @@ pub fn keep(permit: &Permit, socket: &Fd) -> sys::Result<()> {
     socket.set_send_buffer_bytes(4 << 20);
     BUFFER_BYTES.store(socket.send_buffer_bytes()?, Relaxed);
     close_reserve(socket);
-    CONNECTION.keep(permit, socket)
+    CONNECTION.keep(permit, socket, u64::MAX)
 }
 
 /// Ends the connection in a way that the daemon sees as incomplete. The descriptor stays open, since

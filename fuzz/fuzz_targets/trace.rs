@@ -1,11 +1,19 @@
-//! A trace file, and all that is made from one.
+//! A profile in any format, and all that is made from one.
 
 #![no_main]
 
-use heapd_profile::{blame, perfetto, pprof};
+use heapd_profile::flame::Flame;
+use heapd_profile::stacks::{Filter, Stacks};
+use heapd_profile::top::{self, Grouping, Order};
+use heapd_profile::{Measure, Profile, blame, input, perfetto, pprof};
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
-    let Ok(processes) = perfetto::read(bytes) else { return };
+    let Ok(Profile { processes, .. }) = input::read(bytes) else { return };
+    let stacks = Stacks::new(&processes, &processes[..1], &Filter::default());
+    for row in top::rows(&stacks, Grouping::Function, &Measure::ALL, Order::Growth) {
+        stacks.estimate(&row.charge.cumulative, Measure::InuseSpace);
+    }
+    Flame::new(&stacks, &Measure::ALL).tree(0.0, 100);
     processes.iter().for_each(|process| blame::add_call_sites(process, &mut Default::default()));
     pprof::write(&processes, Default::default(), std::io::sink()).unwrap();
     assert_eq!(perfetto::read(&perfetto::to_bytes(&processes)).unwrap().len(), processes.len());

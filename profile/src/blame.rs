@@ -38,7 +38,7 @@ static LIBRARY_FILE: LazyLock<Regex> = LazyLock::new(|| {
     pattern(r"^/rustc/|^/rust/deps/|/rustlib/src/|/include/c\+\+/|^library/(alloc|core|std)/")
 });
 static LIBRARY_MODULE: LazyLock<Regex> = LazyLock::new(|| {
-    pattern(r"^(libc|libstdc\+\+|libc\+\+(abi)?|libjemalloc|libtcmalloc\w*|libmimalloc)\.so")
+    pattern(r"^(ld-linux[\w-]*|libc|libstdc\+\+|libc\+\+(abi)?|libjemalloc|libtcmalloc\w*|libmimalloc)\.so")
 });
 
 fn pattern(text: &str) -> Regex {

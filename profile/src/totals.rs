@@ -85,7 +85,8 @@ impl Totals {
         let (value, variance) = (self.get(measure), self.variances[measure as usize]);
         let sample_weight = if value > 0 { (variance / value as f64).min(variance.sqrt()) } else { 0.0 };
         let shift = Z * Z * sample_weight / 2.0;
-        Estimate::around(value, shift, (Z * Z * variance + shift * shift).sqrt())
+        let estimate = Estimate::around(value, shift, (Z * Z * variance + shift * shift).sqrt());
+        Estimate { low: if value > 0 { estimate.low.max(0) } else { estimate.low }, ..estimate }
     }
 
     /// What has happened since `earlier`, in the same recording.

@@ -98,7 +98,7 @@ fn input_that_cannot_be_converted() {
     for (input, cause) in [
         ("missing", "No such file"),
         ("empty", "is empty"),
-        ("text", "not a Perfetto trace"),
+        ("text", "no format"),
         ("cut", "cut off"),
         ("run.pftrace --pid 1", "no process 1"),
     ] {

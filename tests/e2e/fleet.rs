@@ -4,17 +4,8 @@ use std::net::TcpListener;
 use std::os::unix::process::CommandExt;
 
 use heapd_tests::readers::{self, pprof};
-use heapd_tests::{Lab, Launch, MIB, Running, assert_has, poll};
+use heapd_tests::{Lab, Launch, MIB, assert_has, poll};
 use serde_json::{Value, json};
-
-/// Also returns its address.
-fn heapd(lab: &Lab, arguments: &str) -> (Running, String) {
-    let mut heapd =
-        lab.heapd_command("").args(["--http", "127.0.0.1:0"]).args(arguments.split_whitespace()).start();
-    let address = heapd.await_log("serving").split_once("http://").unwrap().1.trim().into();
-    heapd.await_log("listening");
-    (heapd, address)
-}
 
 /// The body, and then the status.
 fn curl(lab: &Lab, url: &str, arguments: &[&str]) -> String {
@@ -34,7 +25,7 @@ fn go_pprof(lab: &Lab, url: &str) -> std::process::Command {
 #[test]
 fn pprof_reads_both_profiles_and_an_ended_process() {
     let lab = Lab::default();
-    let (_heapd, address) = heapd(&lab, "");
+    let (_heapd, address) = lab.heapd_serving("");
     let mut puppet = lab.puppet("1", "ring");
     let base = format!(
         "http://{address}/pid/{}/debug/pprof",
@@ -59,7 +50,7 @@ fn pprof_reads_both_profiles_and_an_ended_process() {
 #[test]
 fn seconds_gives_what_changed_meanwhile() {
     let lab = Lab::default();
-    let (_heapd, address) = heapd(&lab, "");
+    let (_heapd, address) = lab.heapd_serving("");
     let mut puppet = lab.puppet("1", "ring");
     let url = format!("http://{address}/pid/{}/debug/pprof/heap?seconds=2", puppet.order("stacks 50").pid());
     // Nothing says when the first of its two profiles has been taken, so the program shrinks all along.
@@ -83,7 +74,7 @@ fn seconds_gives_what_changed_meanwhile() {
 #[test]
 fn a_bad_request_is_told_why() {
     let lab = Lab::default();
-    let (_heapd, address) = heapd(&lab, "");
+    let (_heapd, address) = lab.heapd_serving("");
     for (path, arguments, ending) in [
         ("", &[][..], "/pid/PID/debug/pprof/allocs\n404"),
         ("pid/x/debug/pprof/heap", &[], "\n404"),
@@ -110,7 +101,7 @@ fn a_token_is_needed_off_loopback_and_then_checked() {
         .finish()
         .expect_error(2, "no token");
     lab.write("token", "\u{feff}s3cret\r\n");
-    let (_heapd, address) = heapd(&lab, "--http-token-file token");
+    let (_heapd, address) = lab.heapd_serving("--http-token-file token");
     for (header, status) in
         [("", "401"), ("Bearer s3cre", "401"), ("Basic s3cret", "401"), ("Bearer s3cret", "200")]
     {
@@ -126,7 +117,7 @@ fn a_token_is_needed_off_loopback_and_then_checked() {
 fn prometheus_discovers_and_scrapes_each_process() {
     let lab = Lab::default();
     lab.write("token", "s3cret");
-    let (_heapd, address) = heapd(&lab, "--http-token-file token");
+    let (_heapd, address) = lab.heapd_serving("--http-token-file token");
     let name = "odd \"name\\\n";
     let mut puppet = lab.preloaded(&lab.build("programs/puppet.c"), "512k", "ring").arg0(name).ready();
     let pid = puppet.order(&format!("leak 5 {MIB}")).pid();

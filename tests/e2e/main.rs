@@ -2,6 +2,7 @@
 
 mod attach;
 mod attach_harm;
+mod debug_files;
 mod errors;
 mod evidence;
 mod fleet;
@@ -9,9 +10,12 @@ mod formats;
 mod health;
 mod hostile;
 mod hosts;
+mod inputs;
 mod limits;
+mod listings;
 mod numbers;
 mod outages;
+mod pages;
 mod rules;
 mod run;
 mod service;
@@ -19,4 +23,6 @@ mod software;
 mod stacks;
 mod symbols;
 mod systemd;
+mod terminal;
+mod top;
 mod users;

@@ -101,7 +101,11 @@ impl Lab {
             .current_dir(&self.dir)
             .env("TMPDIR", self.dir.path())
             .env("HEAPD_SOCKET", self.path("socket"));
-        command.env("HEAPSHIM_SEED", "1").env_remove("NOTIFY_SOCKET");
+        command
+            .env("HEAPSHIM_SEED", "1")
+            .env("NO_PROXY", "*")
+            .env_remove("NOTIFY_SOCKET")
+            .env_remove("DEBUGINFOD_URLS");
         command
     }
 
@@ -118,6 +122,28 @@ impl Lab {
         let mut command = self.command(self.binary("heapctl"));
         command.args(arguments.split_whitespace());
         command
+    }
+
+    /// The output of a `heapctl` command that must succeed.
+    #[track_caller]
+    pub fn ask(&self, arguments: &str) -> String {
+        self.heapctl(arguments).succeed().stdout
+    }
+
+    #[track_caller]
+    pub fn json(&self, arguments: &str) -> serde_json::Value {
+        serde_json::from_str(&self.ask(&format!("{arguments} --json"))).unwrap()
+    }
+
+    /// With `service.cpp` built, and its exact profile in `run.pftrace`.
+    pub fn with_service() -> Self {
+        let lab = Self::default();
+        lab.run(&format!("--interval 1 {}", lab.build("programs/service.cpp")));
+        lab
+    }
+
+    pub fn read(&self, name: &str) -> String {
+        std::fs::read_to_string(self.path(name)).unwrap()
     }
 
     /// A `heapctl run` that must succeed.
@@ -145,6 +171,15 @@ impl Lab {
         let mut heapd = self.heapd_command(config).start();
         heapd.await_log("listening");
         heapd
+    }
+
+    /// With HTTP. Also returns its address.
+    pub fn heapd_serving(&self, arguments: &str) -> (Running, String) {
+        let mut heapd =
+            self.heapd_command("").args(["--http", "127.0.0.1:0"]).args(arguments.split_whitespace()).start();
+        let address = heapd.await_log("serving").split_once("http://").unwrap().1.trim().into();
+        heapd.await_log("listening");
+        (heapd, address)
     }
 
     pub fn heapd_command(&self, config: &str) -> Command {

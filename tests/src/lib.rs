@@ -7,6 +7,7 @@ mod process;
 pub mod profiles;
 pub mod readers;
 pub mod source;
+pub mod synthetic;
 
 use std::io::Write;
 use std::path::{Path, PathBuf};

@@ -1,6 +1,7 @@
 //! Questions about a profile.
 
 use heapd_profile::{Line, Process, Sample, Totals, health};
+use serde_json::Value;
 
 /// Innermost first, with inlined functions.
 pub fn lines(process: &Process, sample: &Sample) -> Vec<Line> {
@@ -36,4 +37,19 @@ pub fn figures(totals: Totals) -> [u64; 4] {
 
 pub fn warnings(process: &Process) -> String {
     health::warnings(&process.health).join("\n")
+}
+
+/// The row of `top --json` for `function`.
+#[track_caller]
+pub fn row<'a>(table: &'a Value, function: &str) -> &'a Value {
+    let mut rows = table["rows"].as_array().unwrap().iter();
+    rows.find(|row| row["function"] == function).unwrap_or_else(|| panic!("no {function} in {table:#}"))
+}
+
+/// The words of the line of `text` that has `part`.
+#[track_caller]
+pub fn words(text: &str, part: &str) -> String {
+    let line =
+        text.lines().find(|line| line.contains(part)).unwrap_or_else(|| panic!("no {part:?} in:\n{text}"));
+    line.split_whitespace().collect::<Vec<_>>().join(" ")
 }

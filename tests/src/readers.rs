@@ -1,4 +1,4 @@
-//! Go's pprof, Perfetto's importer and Prometheus.
+//! Go's pprof, Perfetto's importer, Prometheus and Chromium.
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -86,4 +86,12 @@ pub fn perfetto_figures(trace: &Path, function: Option<&str>) -> [u64; 4] {
     );
     let [rows] = perfetto(trace, [&query]);
     ["a", "b", "c", "d"].map(|column| rows[0][column].as_u64().unwrap_or(0))
+}
+
+/// What `script` returns for the page. See `browse.js`.
+#[track_caller]
+pub fn browse(page: &Path, script: &str, prompt_answer: &str) -> Value {
+    let mut node = Command::new("node");
+    node.arg(asset("readers/browse.js")).arg(page).arg(script).env("NODE_PATH", READERS.join("node_modules"));
+    serde_json::from_str(&node.env("ANSWER", prompt_answer).succeed().stdout).unwrap()
 }

@@ -24,16 +24,19 @@ pub struct Order {
     pub interval_bytes: u64,
     /// How many seccomp filters the injector has found harmless.
     pub trusted_filters: u64,
+    /// The size of the process's descriptor table. To grow it would hold a threaded process for 15 ms.
+    pub descriptor_room: u64,
     /// The process may have no `/proc` to learn these from. Both are padded with zeros.
     pub cmdline: [u8; MAX_CMDLINE_BYTES],
     pub program: [u8; MAX_PROGRAM_BYTES],
 }
 
-const _: () = assert!(size_of::<Order>() == 4 * 8 + MAX_CMDLINE_BYTES + MAX_PROGRAM_BYTES);
+const _: () = assert!(size_of::<Order>() == 5 * 8 + MAX_CMDLINE_BYTES + MAX_PROGRAM_BYTES);
 
 impl Order {
     pub fn to_bytes(&self) -> Vec<u8> {
-        let numbers = [self.version, self.line as u64, self.interval_bytes, self.trusted_filters];
+        let numbers =
+            [self.version, self.line as u64, self.interval_bytes, self.trusted_filters, self.descriptor_room];
         [numbers.map(u64::to_ne_bytes).as_flattened(), &self.cmdline, &self.program].concat()
     }
 }

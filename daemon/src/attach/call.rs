@@ -31,6 +31,7 @@ pub struct Call<'a> {
     stub_address: u64,
     block: Block,
     interval_bytes: u64,
+    descriptor_room: u64,
     cmdline: Vec<u8>,
     program: Vec<u8>,
 }
@@ -69,6 +70,7 @@ impl<'a> Call<'a> {
             stub_address: places.next().ok_or(Refusal::NoGap)?,
             block,
             interval_bytes,
+            descriptor_room: target.descriptor_room(),
             cmdline: std::fs::read(format!("/proc/{}/cmdline", target.pid))?,
             program: program.strip_suffix(b" (deleted)").unwrap_or(&program).into(),
         })
@@ -87,6 +89,7 @@ impl<'a> Call<'a> {
             line: -1,
             interval_bytes: self.interval_bytes,
             trusted_filters,
+            descriptor_room: self.descriptor_room,
             cmdline: padded(&self.cmdline),
             program: padded(&self.program),
         };

@@ -165,6 +165,10 @@ impl Target {
         self.module_at(self.entry_point).ok_or(Refusal::Narrow)
     }
 
+    pub fn descriptor_room(&self) -> u64 {
+        self.process.status().map_or(u64::MAX, |status| status.fdsize.into())
+    }
+
     pub fn libc(&self) -> Result<&Module, Refusal> {
         let named = self.modules.iter().filter(|module| module.is_libc());
         // With `dlmopen` there are several, and the program's own was mapped first, at the highest address.

@@ -5,6 +5,7 @@
 
 use std::cell::Cell;
 use std::io;
+use std::time::{Duration, Instant};
 
 use nix::errno::Errno;
 
@@ -14,6 +15,7 @@ const NT_PRSTATUS: usize = 1;
 const PTRACE_SECCOMP_GET_FILTER: u32 = 0x420c;
 /// More than any processor's extended state.
 const MAX_STATE_BYTES: usize = 32 << 10;
+const SPIN_TIME: Duration = Duration::from_millis(1);
 
 /// It is let go when dropped.
 pub struct Tracee {
@@ -122,12 +124,20 @@ impl Tracee {
     }
 
     fn wait(&self) -> io::Result<Stop> {
-        let flags = libc::WSTOPPED | libc::WEXITED | libc::WNOWAIT | libc::__WALL;
-        // SAFETY: zeros are a valid `siginfo_t`, the kernel fills it in, and it is about a child.
-        let (code, status) = unsafe {
-            let mut report: libc::siginfo_t = std::mem::zeroed();
-            Errno::result(libc::waitid(libc::P_PID, self.tid as u32, &raw mut report, flags))?;
-            (report.si_code, report.si_status())
+        // Waking an idle processor can take ten times as long as a step, so the first looks do not sleep.
+        let began = Instant::now();
+        let (code, status) = loop {
+            let patience = if began.elapsed() < SPIN_TIME { libc::WNOHANG } else { 0 };
+            let flags = libc::WSTOPPED | libc::WEXITED | libc::WNOWAIT | libc::__WALL | patience;
+            // SAFETY: zeros are a valid `siginfo_t`, the kernel fills it in, and it is about a child.
+            unsafe {
+                let mut report: libc::siginfo_t = std::mem::zeroed();
+                Errno::result(libc::waitid(libc::P_PID, self.tid as u32, &raw mut report, flags))?;
+                if report.si_pid() != 0 {
+                    break (report.si_code, report.si_status());
+                }
+            }
+            std::thread::yield_now();
         };
         match (status >> 8, status & 0xff) {
             _ if code != libc::CLD_TRAPPED => Err(io::Error::other("it ended meanwhile")),

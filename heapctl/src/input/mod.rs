@@ -117,7 +117,7 @@ impl Input {
             Source::File(path) => match File::open(path) {
                 Ok(file) if file.metadata()?.len() > MAX_BYTES => Err(ReadError::TooLarge.into()),
                 Ok(file) => read_limited(file),
-                Err(error) => Err(anyhow!("{}; name a profile's file, a pid or a URL", error.kind())),
+                Err(error) => Err(anyhow!("{error}; name a profile's file, a pid or a URL")),
             },
         };
         bytes

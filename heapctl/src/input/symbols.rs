@@ -82,7 +82,10 @@ impl Symbols {
         }
         let binary = self.with_search(module, |search, identity| {
             let elf = search.module(identity).map_err(|missing| missing.to_string())?;
-            let shift = module.has_offsets.then(|| elf.shift_of_mapping(module.file_offset)).flatten();
+            let shift = module
+                .has_offsets
+                .then(|| elf.shift_of_mapping(module.file_offset, module.end.wrapping_sub(module.start)))
+                .flatten();
             Ok(Rc::new(Binary { table: Table::load(&elf, identity, search), shift: shift.unwrap_or(0) }))
         });
         self.binaries.borrow_mut().entry(identity(module)).or_insert(binary).clone()

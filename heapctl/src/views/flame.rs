@@ -58,7 +58,7 @@ pub fn svg(answer: &Answer) -> Markup {
         frame(answer, node, (start, share), height - ROW * (node.depth + 2))
     });
     html! {
-        svg xmlns="http://www.w3.org/2000/svg" viewBox={ "0 0 " (WIDTH) " " (height) } font-family="monospace" font-size="12" {
+        svg xmlns="http://www.w3.org/2000/svg" width=(WIDTH) height=(height) viewBox={ "0 0 " (WIDTH) " " (height) } font-family="monospace" font-size="12" {
             rect width="100%" height="100%" fill="#fff" {}
             g font-family="sans-serif" fill="#555" {
                 text x=(MARGIN) y="24" font-size="16" font-weight="bold" fill="#111" { (total) }

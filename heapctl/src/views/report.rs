@@ -23,7 +23,7 @@ const MAX_DATA_BYTES: usize = 6_000_000;
 const MAX_SOURCE_BYTES: usize = 3_000_000;
 /// Frames in the flame graph, until they prove too many. A quarter as many functions get a row for their own sake.
 const MAX_NODES: usize = 120_000;
-const MAX_NAME_CHARS: usize = 200;
+const MAX_NAME_CHARS: usize = 100;
 const MAX_COMMAND_CHARS: usize = 300;
 const SHOWN_ORDER: [Measure; 4] =
     [Measure::InuseSpace, Measure::InuseObjects, Measure::AllocSpace, Measure::AllocObjects];

@@ -216,7 +216,9 @@ impl Builder {
         if let Some(&index) = self.modules.get(&id) {
             return Ok(Some(index));
         }
-        let Some(mapping) = tables.mappings.get(&id) else { return Ok(None) };
+        let Some(mapping) = tables.mappings.get(&id).filter(|it| tables.string(it.filename) != Ok("")) else {
+            return Ok(None);
+        };
         self.process.modules.push(tables.module(mapping)?);
         Ok(Some(*self.modules.entry(id).or_insert(self.process.modules.len() as u32 - 1)))
     }

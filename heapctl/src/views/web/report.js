@@ -147,7 +147,7 @@
   function row(index) {
     const [[flat, cum, interval], [, name, place]] = [figures.rows[index], functions[index]];
     const cells = [show(flat), interval, percent(flat), show(cum), percent(cum)].map((text) => make("td", text));
-    const element = make("tr", ...cells, make("td", make("code", name), make("small", place)));
+    const element = make("tr", ...cells, make("td", make("code", name), " ", make("small", place)));
     cells[0].style.setProperty("--share", percent(Math.abs(flat)));
     Object.assign(element, { title: `${name}  ${place}`, tabIndex: 0, ariaSelected: `${index === selected}` });
     element.dataset.index = `${index}`;
@@ -204,6 +204,7 @@
       figures = measures[tab.dataset.measure ?? ""];
       while (root > 0 && widthOf(root) === 0) root = parents[root];
       draw();
+      if (!figures.rows[selected]?.[1]) sortedFunctions().slice(0, 1).forEach(select);
     };
   }
   byId("reset").onclick = () => {
