@@ -67,10 +67,9 @@ fn pprof_files_are_read_packed_or_not_and_open_on_their_default() {
         let unpacked = foreign_pprof(["alloc_space", "inuse_space"], default_type);
         lab.write("plain.pftrace", &unpacked);
         lab.write("gzipped", gzip(&unpacked.0));
-        pprof(
-            &lab.path("gzipped"),
-            &format!("-symbolize=none -proto -output={}", lab.path("packed").display()),
-        );
+        lab.command(readers::path("pprof"))
+            .args(["-symbolize=none", "-proto", "-output=packed", "gzipped"])
+            .succeed();
         assert_has(&pprof(&lab.path("packed"), "-symbolize=none -top -unit=B"), &format!("{bytes}B total"));
         for file in ["plain.pftrace", "gzipped", "packed"] {
             assert_eq!(lab.ask(&format!("flame --folded {file}")), format!("main;grow(int) {bytes}\n"));
