@@ -14,7 +14,7 @@ use crate::kept::Kept;
 use crate::sandbox::{self, Permit};
 use crate::settings::{SETTINGS, Settings};
 use crate::sys::Fd;
-use crate::{hooks, lifecycle, linker, memory, socket};
+use crate::{hooks, lifecycle, linker, memory, named, socket};
 
 type Dlsym = unsafe extern "C" fn(*mut c_void, *const c_char) -> usize;
 
@@ -78,6 +78,7 @@ fn attach(permit: &Permit, order: &mut Order) -> Result<(), Reply> {
     drop(near);
     INTERVAL_BYTES.store(order.interval_bytes, Relaxed);
     divert(permit, true)?;
+    named::link();
     lifecycle::begin(permit, Origin { forked: false, from_start: false }).ok_or(Reply::NoResources)?;
     order.line = far.into_number().into();
     Ok(())
@@ -90,7 +91,8 @@ fn end_recording(permit: &Permit) {
 }
 
 fn divert(permit: &Permit, to_hooks: bool) -> Result<(), Reply> {
-    if linker::is_injected() {
+    // A preloaded shim stays in the way, as its exported hooks do.
+    if to_hooks || linker::is_injected() {
         hooks::divert(permit, to_hooks).map_err(|_| Reply::Unpatchable)
     } else {
         Ok(())

@@ -7,6 +7,7 @@
 use core::sync::atomic::AtomicU8;
 use core::sync::atomic::Ordering::Relaxed;
 
+pub const CLASS_BYTES: usize = 64;
 const CLASSES: usize = 1 << 20;
 
 #[repr(transparent)]
@@ -30,6 +31,6 @@ impl Filter {
     #[inline(always)]
     #[expect(clippy::indexing_slicing, reason = "the index is reduced to the length")]
     fn count(&self, address: usize) -> &AtomicU8 {
-        &self.0[(address >> 6) % CLASSES]
+        &self.0[address / CLASS_BYTES % CLASSES]
     }
 }

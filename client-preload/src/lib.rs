@@ -31,6 +31,7 @@ mod kept;
 pub mod lifecycle;
 mod linker;
 mod memory;
+pub mod named;
 mod per_image;
 mod pool;
 mod procfs;

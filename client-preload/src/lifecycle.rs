@@ -12,7 +12,7 @@ use crate::recording::Recording;
 use crate::sandbox::{self, Permit};
 use crate::settings::{SETTINGS, Settings};
 use crate::thread::Busy;
-use crate::{attach, clock, hooks, linker, memory, per_image, recorder, sampler, socket, sys, unwind};
+use crate::{attach, clock, hooks, linker, memory, named, per_image, recorder, sampler, socket, sys, unwind};
 
 pub type Constructor = unsafe extern "C" fn(c_int, *const *const c_char, *const *const c_char);
 
@@ -37,11 +37,16 @@ pub unsafe extern "C" fn start(_: c_int, arguments: *const *const c_char, enviro
     let trusted_filters = SETTINGS.get().and_then(|settings| settings.trusted_filters);
     if sandbox::allows_connecting(&permit, trusted_filters, false) && prepare(&permit, None) {
         begin(&permit, Origin { forked: false, from_start: !MISSED_ALLOCATIONS.load(Relaxed) });
+        // Also with no daemon, since a fork may find one.
+        let _ = hooks::divert(&permit, true);
+        named::link();
     }
 }
 
 /// The library's destructor. Recording goes on after it, since the host may still allocate.
 pub extern "C" fn finish() {
+    let _busy = Busy::new();
+    Recording::current().inspect(|recording| recording.shared.mark_exiting());
     socket::say_goodbye(false);
 }
 

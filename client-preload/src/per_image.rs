@@ -32,6 +32,8 @@ pub struct PerImage {
 pub struct Tables {
     pub filter: Filter,
     pub reported_modules: [AtomicU16; MAX_MODULES],
+    /// By number.
+    pub reported_heaps: [AtomicU16; 256],
     /// A cache of the hashes of stacks that the daemon has.
     pub reported_stacks: [AtomicU64; 1 << 14],
 }

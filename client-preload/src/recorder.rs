@@ -2,6 +2,7 @@
 
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
+use heapd_wire::heaps::Heap;
 use heapd_wire::record::{Alloc, Buffer, Free, Losses, StackBuilder};
 use heapd_wire::sampling::{blocks_per_sample, bytes_per_sample};
 
@@ -11,6 +12,7 @@ use crate::per_image::PER_IMAGE;
 use crate::pool::Pool;
 use crate::recording::Recording;
 use crate::thread::Busy;
+use crate::unwind::modules::Module;
 use crate::{clock, sampler, thread, unwind};
 
 pub static BUFFERS: Pool<Buffer, 128> = Pool::new();
@@ -36,13 +38,14 @@ pub fn allocate(size_bytes: usize, allocate: impl FnOnce() -> usize) -> usize {
         inner_block => inner_block == block,
     };
     if let Some(interval_bytes) = picked_with.filter(|_| block != 0 && !was_counted) {
-        record(block, size_bytes, interval_bytes);
+        record(Heap::Malloc, block, size_bytes, interval_bytes);
     }
     block
 }
 
+/// For a block that the countdown ran out on. If it is sampled, returns the interval that picked it.
 #[inline(never)]
-fn draw(size_bytes: u64) -> Option<u64> {
+pub fn draw(size_bytes: u64) -> Option<u64> {
     let _busy = Busy::new();
     let interval_bytes = Recording::current().and_then(|recording| recording.interval_bytes());
     if interval_bytes.is_none() && !MISSED_ALLOCATIONS.load(Relaxed) {
@@ -52,26 +55,37 @@ fn draw(size_bytes: u64) -> Option<u64> {
 }
 
 #[inline(never)]
-fn record(block: usize, size_bytes: u64, interval_bytes: u64) {
-    let _busy = Busy::new();
+pub fn record(heap: Heap, address: usize, size_bytes: u64, interval_bytes: u64) {
+    let (_busy, block) = (Busy::new(), heap.key(address));
     let Some(recording) = Recording::current() else { return };
     if let Some(stale) = Held::take(block) {
         stale.report_freed();
         recording.count_losses(Losses { missed_frees: 1, ..Losses::default() });
     }
-    if try_record(&recording, block, size_bytes, interval_bytes).is_none() {
-        let dropped_bytes =
-            with_own_floats(|| bytes_per_sample(size_bytes, blocks_per_sample(size_bytes, interval_bytes)));
-        recording.count_losses(Losses { dropped_samples: 1, dropped_bytes, ..Losses::default() });
+    if try_record(&recording, heap, block, size_bytes, interval_bytes).is_none() {
+        count_dropped(&recording, size_bytes, interval_bytes);
     }
 }
 
+#[cold]
+pub fn count_dropped(recording: &Recording, size_bytes: u64, interval_bytes: u64) {
+    let dropped_bytes =
+        with_own_floats(|| bytes_per_sample(size_bytes, blocks_per_sample(size_bytes, interval_bytes)));
+    recording.count_losses(Losses { dropped_samples: 1, dropped_bytes, ..Losses::default() });
+}
+
 #[inline(always)]
-fn try_record(recording: &Recording, block: usize, size_bytes: u64, interval_bytes: u64) -> Option<()> {
+fn try_record(
+    recording: &Recording,
+    heap: Heap,
+    block: usize,
+    size_bytes: u64,
+    interval_bytes: u64,
+) -> Option<()> {
     if !recording.may_have_room() {
         return None;
     }
-    let stack = report_stack(recording)?;
+    let stack = report_stack(recording, heap, |_| true)?;
     let slots = recording.shared.slots();
     let slot = slots.insert(block as u64)?;
     if !recording.send(&Alloc { slot, stack, size_bytes, interval_bytes, time_ns: clock::now_ns() }.encode())
@@ -83,14 +97,18 @@ fn try_record(recording: &Recording, block: usize, size_bytes: u64, interval_byt
     Some(())
 }
 
-/// Makes sure that the daemon has the current stack, and returns its hash.
+/// Makes sure that the daemon has the current stack, and returns its hash. `enter` can call the walk off.
 #[inline(always)]
-fn report_stack(recording: &Recording) -> Option<u64> {
+pub fn report_stack(
+    recording: &Recording,
+    heap: Heap,
+    mut enter: impl FnMut(&Module) -> bool,
+) -> Option<u64> {
     // The bytes are still worth counting without their stack.
     let Some(mut buffer) = BUFFERS.borrow() else { return Some(0) };
     let mut stack = StackBuilder::new(&mut buffer);
-    let end = unwind::walk(&mut stack, |module| module.report(recording))?;
-    let (hash, record) = stack.finish(end);
+    let end = unwind::walk(&mut stack, |module| enter(module) && module.report(recording))?;
+    let (hash, record) = stack.finish(heap, end);
     let reported =
         PER_IMAGE.tables.reported_stacks.get(hash as usize % PER_IMAGE.tables.reported_stacks.len())?;
     let entry = hash ^ u64::from(recording.generation);

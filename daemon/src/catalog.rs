@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use heapd_profile::health::State;
 use heapd_profile::{Process, perfetto};
-use heapd_protos::control::{Entry, Saved};
+use heapd_protos::control::{Entry, Saved, Survey};
 
 use crate::archive::{Kept, Refusal};
 use crate::peer::Peer;
@@ -41,10 +41,17 @@ impl Found {
     }
 
     /// The error is for the user.
-    pub async fn trace(self, registry: Arc<Registry>) -> Result<Vec<u8>, String> {
+    pub async fn trace(self, registry: Arc<Registry>, survey: Survey) -> Result<Vec<u8>, String> {
         match self {
             Self::Recording(recording) => {
-                with_snapshot(recording, |process| perfetto::to_bytes([&process])).await
+                if survey != Survey::Never {
+                    let surveyed = recording.clone();
+                    recording.worker.run(move |_| {
+                        surveyed.note("dump", String::new());
+                        surveyed.survey(survey);
+                    });
+                }
+                with_snapshot(recording, |heaps| perfetto::to_bytes(&heaps)).await
             }
             Self::Kept(kept) => Ok(kept.trace.clone()),
             Self::Saved(saved) => {
@@ -64,7 +71,7 @@ impl Found {
 /// Runs `work` on the recording's worker.
 pub async fn with_snapshot<T: Send + 'static>(
     recording: Arc<Recording>,
-    work: impl FnOnce(Process) -> T + Send + 'static,
+    work: impl FnOnce(Vec<Process>) -> T + Send + 'static,
 ) -> Result<T, String> {
     let (sender, result) = tokio::sync::oneshot::channel();
     recording.worker.clone().run(move |helpers| drop(sender.send(work(recording.snapshot(helpers)))));

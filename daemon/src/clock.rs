@@ -6,10 +6,17 @@ use heapd_profile::Clock;
 use nix::time::ClockId;
 
 pub fn now() -> Clock {
-    let read = |clock: ClockId| clock.now().map_or(0, |time| Duration::from(time).as_nanos() as u64);
     Clock {
-        monotonic_ns: read(ClockId::CLOCK_MONOTONIC),
+        monotonic_ns: monotonic_ns(),
         boot_ns: read(ClockId::CLOCK_BOOTTIME),
         unix_ns: read(ClockId::CLOCK_REALTIME),
     }
+}
+
+pub fn monotonic_ns() -> u64 {
+    read(ClockId::CLOCK_MONOTONIC)
+}
+
+fn read(clock: ClockId) -> u64 {
+    clock.now().map_or(0, |time| Duration::from(time).as_nanos() as u64)
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use heapd_protos::control::request::Command;
 use heapd_protos::control::response::Result as Answer;
-use heapd_protos::control::{Done, Listing, Request, Response, Saved, SavedListing};
+use heapd_protos::control::{Done, Listing, Request, Response, Saved, SavedListing, Survey};
 use prost::Message;
 use tokio::io::Interest;
 use tokio::time::timeout;
@@ -30,8 +30,8 @@ pub async fn serve(door: Arc<Door>, connection: Arc<Connection>, _seat: Charge) 
     let asker = viewer.clone();
     let answer = match tokio::task::spawn_blocking(move || obey(&door, &asker, request, sent)).await? {
         Ok(Reply::Ready(answer)) => answer,
-        Ok(Reply::Trace(found)) => {
-            found.trace(registry.clone()).await.map_or_else(Answer::Error, Answer::Trace)
+        Ok(Reply::Trace(found, survey)) => {
+            found.trace(registry.clone(), survey).await.map_or_else(Answer::Error, Answer::Trace)
         }
         Err(reason) => Answer::Error(reason),
     };
@@ -53,7 +53,7 @@ pub fn refuse_busy(connection: &Connection) {
 
 enum Reply {
     Ready(Answer),
-    Trace(Found),
+    Trace(Found, Survey),
 }
 
 fn obey(door: &Arc<Door>, viewer: &Peer, request: Request, sent: Foreign) -> Result<Reply, String> {
@@ -68,12 +68,14 @@ fn obey(door: &Arc<Door>, viewer: &Peer, request: Request, sent: Foreign) -> Res
         Command::ListSaved(_) => Answer::Saved(SavedListing {
             saved: catalog::saved(registry, viewer).iter().map(|it| Saved::clone(it)).collect(),
         }),
-        Command::Dump(dump) => return catalog::newest(registry, viewer, dump.pid).map(Reply::Trace),
+        Command::Dump(dump) => {
+            return catalog::newest(registry, viewer, dump.pid)
+                .map(|found| Reply::Trace(found, dump.survey()));
+        }
         Command::Fetch(fetch) => {
             let saved = catalog::saved(registry, viewer).into_iter().find(|saved| saved.name == fetch.name);
-            return Ok(Reply::Trace(Found::Saved(
-                saved.ok_or("you have no saved profile of that name; `heapctl saved` lists them")?,
-            )));
+            let saved = saved.ok_or("you have no saved profile of that name; `heapctl saved` lists them")?;
+            return Ok(Reply::Trace(Found::Saved(saved), Survey::Never));
         }
         Command::Adopt(adopt) => {
             door.lines.adopt(sent, viewer)?;

@@ -25,6 +25,7 @@ mod peer;
 mod poller;
 mod recording;
 mod registry;
+mod residence;
 mod rules;
 mod service;
 mod store;

@@ -4,8 +4,10 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
+use crate::clock;
 use crate::door::Door;
 use crate::recording::Recording;
+use crate::service::Audience;
 
 const MIN_PAUSE: Duration = Duration::from_micros(250);
 const MAX_PAUSE: Duration = Duration::from_millis(16);
@@ -25,7 +27,11 @@ pub fn run(door: &Weak<Door>) {
             door.review();
             reviewed = Instant::now();
         }
-        match sweep(&door.registry.recordings(), turn) {
+        let (recordings, now_ns) = (door.registry.recordings(), clock::monotonic_ns());
+        let load = sweep(&recordings, turn);
+        let surveys = matches!(door.registry.audience, Audience::Run { .. });
+        recordings.into_iter().for_each(|recording| recording.tick(now_ns, surveys));
+        match load {
             Load::Behind => {
                 pause = MIN_PAUSE;
                 continue;

@@ -130,11 +130,14 @@ impl Registry {
             0 => Feed::Stream(StreamFeed::resume(Arc::new(Connection::new(feed.into())?), &journal)),
             _ => Feed::Ring(RingFeed::resume(Memory::of(feed.into(), layout)?, memory())),
         };
-        let books = journal.into_books(memory()).ok_or_else(damaged)?;
+        let books = journal
+            .into_books(origin.began_monotonic_ns, clock::monotonic_ns(), memory())
+            .ok_or_else(damaged)?;
         let mut seat = self.accounts.open(uid, Resource::Processes);
         seat.add(1);
         let recording = Recording::new(id, origin, books, feed, self.workers.of(uid)?, seat);
         recording.mark_kept();
+        recording.note("heapd restarted", "the timeline, histories and peak begin here".into());
         self.last_id.fetch_max(id, Relaxed);
         self.entries.lock().recordings.insert(id, recording.clone());
         Ok(recording)
@@ -204,14 +207,15 @@ impl Registry {
         let entry = recording.entry();
         // Most forks only call exec, and would crowd out the profiles that matter.
         let is_idle_fork = recording.hello.forked
+            && !recording.has_mappings()
             && !(recording.has_left_sight() && matches!(self.audience, Audience::Run { .. }))
             && entry.health.as_ref().is_some_and(|it| it.samples == 0 && health::warnings(it).is_empty());
-        let process = (!is_idle_fork).then(|| recording.snapshot(helpers));
+        let heaps = (!is_idle_fork).then(|| recording.snapshot(helpers));
         recording.close_files(helpers);
-        let kept = process.and_then(|process| match &self.audience {
-            Audience::Machine => Some(self.keep(recording.id, entry, perfetto::to_bytes([&process]))),
+        let kept = heaps.and_then(|heaps| match &self.audience {
+            Audience::Machine => Some(self.keep(recording.id, entry, perfetto::to_bytes(&heaps))),
             Audience::Run { on_end, .. } => {
-                on_end(process);
+                heaps.into_iter().for_each(on_end);
                 None
             }
         });
@@ -262,7 +266,8 @@ impl Registry {
             }
         };
         let slot_count = slots::cell_count(layout.slot_levels());
-        let mut books = Books::new(slot_count, limits.stacks_per_process, memory_charge());
+        let mut books =
+            Books::new(origin.began_monotonic_ns, slot_count, limits.stacks_per_process, memory_charge());
         if self.is_durable {
             let journal = Journal::create(&origin.identity(), slot_count, limits.stacks_per_process);
             books.journal = journal.inspect_err(|error| tracing::warn!(%error, "cannot make a journal")).ok();

@@ -117,9 +117,9 @@ impl Daemon {
         self.running().map(|recording| recording.pid()).collect()
     }
 
-    /// A profile of each of them.
+    /// A profile of each heap of each of them.
     pub fn snapshots(&self) -> impl Iterator<Item = Process> {
-        self.running().filter_map(snapshot).filter(|process| process.health.state() == State::Running)
+        self.running().flat_map(snapshot).filter(|process| process.health.state() == State::Running)
     }
 
     /// Hands on a last profile of every process, running or not, and returns once that is done.
@@ -163,10 +163,11 @@ impl Daemon {
     }
 }
 
-fn snapshot(recording: Arc<Recording>) -> Option<Process> {
-    let (sender, process) = mpsc::channel();
+fn snapshot(recording: Arc<Recording>) -> Vec<Process> {
+    let (sender, heaps) = mpsc::channel();
+    recording.note("dump", String::new());
     recording.worker.clone().run(move |helpers| drop(sender.send(recording.snapshot(helpers))));
-    process.recv().ok()
+    heaps.recv().unwrap_or_default()
 }
 
 fn repeat(

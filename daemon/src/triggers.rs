@@ -5,6 +5,7 @@ use std::time::Instant;
 
 use foldhash::HashMap;
 use heapd_profile::perfetto;
+use heapd_protos::control::Survey;
 
 use crate::cgroups::Cgroups;
 use crate::config::Triggers;
@@ -61,8 +62,10 @@ impl Watcher {
                 watch.fire(trigger, &recording);
                 let (registry, saving) = (registry.clone(), watch.saving.clone());
                 recording.worker.clone().run(move |helpers| {
+                    recording.note("trigger", trigger.name().into());
+                    recording.survey(Survey::IfCheap);
                     let (entry, trace) =
-                        (recording.entry(), perfetto::to_bytes([&recording.snapshot(helpers)]));
+                        (recording.entry(), perfetto::to_bytes(&recording.snapshot(helpers)));
                     registry.save(recording.id, &entry, trigger.name(), &trace);
                     drop(saving);
                 });

@@ -1,6 +1,7 @@
 //! The books against a model that keeps every sample and adds them up at the end.
 
 use heapd_daemon::books::{Books, Charge, Fault, Place};
+use heapd_wire::heaps::Heap;
 use heapd_wire::record::{Alloc, Frame, Stack, StackEnd};
 use proptest::collection::vec;
 use proptest::prelude::*;
@@ -35,9 +36,9 @@ proptest! {
 
     #[test]
     fn the_books_agree_with_a_list_of_every_sample(steps in vec(step(), 0..200), max_stacks in 1..9u32) {
-        let mut books = Books::new(SLOTS as usize, max_stacks, Charge::alone(u64::MAX));
+        let mut books = Books::new(0, SLOTS as usize, max_stacks, Charge::alone(u64::MAX));
         for hash in 1..8 {
-            books.add_stack(Stack { hash, end: StackEnd::Root, frames: &[hash] }).unwrap();
+            books.add_stack(Stack { hash, heap: Heap::Malloc, end: StackEnd::Root, frames: &[hash] }).unwrap();
         }
         let (mut live, mut freed) = (Vec::<Alloc>::new(), Vec::new());
         for step in steps {
@@ -56,12 +57,13 @@ proptest! {
             prop_assert_eq!(result, if is_legal { Ok(()) } else { Err(Fault::Corrupt) });
         }
 
-        let (sheet, place_of) = (books.sheet(), |alloc: &Alloc| match alloc.stack {
+        let (sheet, place_of) = (books.sheet(0), |alloc: &Alloc| match alloc.stack {
             stack if stack <= max_stacks.into() => Place::Code(Frame(stack)),
             _ => Place::Marker("[overflow]"),
         });
-        for sample in &sheet.samples {
-            let here = |alloc: &&Alloc| place_of(alloc) == sheet.places[sample.frames[0] as usize];
+        let places = sheet.places.clone();
+        for sample in &sheet.into_pages(&Default::default())[0].samples {
+            let here = |alloc: &&Alloc| place_of(alloc) == places[sample.frames[0] as usize];
             let bytes = |list: &[Alloc]| -> u64 {
                 list.iter().filter(here).map(|it| (blocks(it) * it.size_bytes as f64).round() as u64).sum()
             };

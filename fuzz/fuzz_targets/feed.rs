@@ -15,10 +15,10 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let _ = Hello::decode(&words);
 
     let (words, tail): (Vec<Word>, _) = (words.into_iter().map(Word::new).collect(), Word::new(0));
-    let mut books = Books::new(64, 4, Charge::alone(1 << 16));
+    let mut books = Books::new(0, 64, 4, Charge::alone(1 << 16));
     let book = |position, words: &[u64]| books.enter(Some(position), words);
     let _ = Reader::default().drain(Ring::new(&head, &tail, &words), u64::MAX, book);
-    for sample in books.sheet().samples {
+    for sample in books.sheet(1 << 33).into_pages(&Default::default()).samples {
         assert!(sample.totals.freed_bytes <= sample.totals.allocated_bytes);
     }
 });

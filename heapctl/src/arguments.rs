@@ -2,25 +2,43 @@
 
 use std::time::Duration;
 
-use heapd_profile::Measure;
+use anyhow::Context;
+use heapd_profile::{Measure, Process};
 use heapd_wire::sampling::MAX_INTERVAL_BYTES;
 use regex::Regex;
 
 const MIN_PERIOD: Duration = Duration::from_millis(10);
 
-#[derive(Clone, Copy, Default, clap::ValueEnum)]
+#[derive(Clone, Copy, Default, PartialEq, Eq, clap::ValueEnum)]
 pub enum Profile {
     /// What is live (inuse_space)
     #[default]
     Heap,
     /// All that was allocated (alloc_space)
     Allocs,
+    /// What was live at the heap's highest moment
+    Peak,
+}
+
+impl Profile {
+    /// Only the peak changes what the processes hold.
+    pub fn apply(self, processes: Vec<Process>) -> anyhow::Result<Vec<Process>> {
+        let peaks =
+            |processes: Vec<Process>| processes.into_iter().map(Process::at_peak).collect::<Option<_>>();
+        if self == Self::Peak { peaks(processes).context(no_stories("peak")) } else { Ok(processes) }
+    }
+}
+
+pub fn no_stories(what: &str) -> String {
+    format!(
+        "this profile has no {what}; give a pid, a .pftrace file from heapctl, or a URL that ends in /pid/PID/trace"
+    )
 }
 
 impl From<Profile> for Measure {
     fn from(profile: Profile) -> Self {
         match profile {
-            Profile::Heap => Self::InuseSpace,
+            Profile::Heap | Profile::Peak => Self::InuseSpace,
             Profile::Allocs => Self::AllocSpace,
         }
     }

@@ -12,7 +12,9 @@ use heapd_profile::health::State;
 use heapd_protos::CONTROL_MAGIC;
 use heapd_protos::control::request::Command;
 use heapd_protos::control::response::Result as Answer;
-use heapd_protos::control::{Adopt, Dump, Entry, Fetch, List, ListSaved, Request, Response, Saved, Stop};
+use heapd_protos::control::{
+    Adopt, Dump, Entry, Fetch, List, ListSaved, Request, Response, Saved, Stop, Survey,
+};
 use prost::Message;
 
 use crate::sockets;
@@ -48,8 +50,8 @@ impl Client {
         Ok(listing.saved)
     }
 
-    pub fn dump(&self, pid: u32) -> Result<Vec<u8>> {
-        self.trace(Command::Dump(Dump { pid }))
+    pub fn dump(&self, pid: u32, survey: Survey) -> Result<Vec<u8>> {
+        self.trace(Command::Dump(Dump { pid, survey: survey.into() }))
     }
 
     pub fn fetch(&self, name: &str) -> Result<Vec<u8>> {

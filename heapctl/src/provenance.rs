@@ -13,6 +13,8 @@ const MAX_NAMED_MODULES: usize = 3;
 #[derive(Default)]
 pub struct Provenance {
     pids: BTreeSet<u32>,
+    /// The sampled heaps of one image share its health.
+    images: BTreeSet<(u32, u64)>,
     /// Of the last process.
     name: String,
     health: Option<Health>,
@@ -38,11 +40,17 @@ impl Provenance {
         } else {
             format!("{} {}", process.name(), process.pid)
         };
-        self.health =
-            Some(self.health.take().map_or(process.health.clone(), |sum| health::sum(sum, &process.health)));
         self.is_any_running |= process.health.state() == State::Running;
         self.has_samples |= !process.samples.is_empty();
-        for warning in health::warnings(&process.health) {
+        let is_first = self.images.insert(process.image());
+        if is_first {
+            self.health = Some(
+                self.health.take().map_or(process.health.clone(), |sum| health::sum(sum, &process.health)),
+            );
+        }
+        for warning in
+            health::warnings(&process.health).into_iter().filter(|_| is_first || process.is_mapped())
+        {
             self.warn(&self.name.clone(), warning);
         }
         let bare = (process.modules.iter())

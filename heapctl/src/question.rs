@@ -1,14 +1,15 @@
 //! What the commands that answer from a profile have in common: the profile, a sample type and a filter.
 
+use std::collections::BTreeMap;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow, bail};
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use heapd_profile::stacks::{Filter, Stacks};
 use heapd_profile::suppressions::Suppressions;
-use heapd_profile::text::printable;
-use heapd_profile::{Measure, Profile};
+use heapd_profile::text::{bytes, printable};
+use heapd_profile::{Measure, Process, Profile};
 use regex::Regex;
 
 use crate::arguments;
@@ -21,17 +22,58 @@ pub const SOURCE_HELP: &str =
 #[derive(clap::Args)]
 #[command(next_help_heading = "Figures")]
 pub struct Figures {
-    /// What is live, or all that was allocated [default: as the file says, else heap]
+    /// Which figures [default: as the file says, else heap]
     #[arg(long, value_enum)]
     profile: Option<arguments::Profile>,
     /// One of the four sample types
-    #[arg(long, value_name = "TYPE", value_parser = measure(), conflicts_with = "profile", aliases = ["sample-index", "sample_index"])]
+    #[arg(long, value_name = "TYPE", value_parser = measure(), aliases = ["sample-index", "sample_index"])]
     sample_type: Option<Measure>,
 }
 
 impl Figures {
-    pub fn measure(&self) -> Option<Measure> {
-        self.sample_type.or(self.profile.map(Measure::from))
+    pub fn wanted(&self) -> Wanted {
+        let blocks =
+            if self.profile == Some(arguments::Profile::Peak) { Blocks::AtPeak } else { Blocks::All };
+        Wanted { measure: self.sample_type.or(self.profile.map(Measure::from)), blocks }
+    }
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct Wanted {
+    /// Without one, the file's own choice.
+    pub measure: Option<Measure>,
+    pub blocks: Blocks,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub enum Blocks {
+    #[default]
+    All,
+    /// Those of the one process whose peak is highest, since the peaks of several are not one moment.
+    AtPeak,
+    Temporary,
+}
+
+impl Blocks {
+    pub fn of(self, processes: Vec<Process>) -> Result<Vec<Process>> {
+        match self {
+            Self::All => Ok(processes),
+            Self::Temporary => processes
+                .into_iter()
+                .map(Process::temporaries)
+                .collect::<Option<_>>()
+                .context(arguments::no_stories("lifetimes")),
+            Self::AtPeak => {
+                let mut peaks = arguments::Profile::Peak.apply(processes)?;
+                let mut sizes = BTreeMap::<_, u64>::new();
+                peaks
+                    .iter()
+                    .for_each(|it| *sizes.entry(it.image()).or_default() += it.totals().live_bytes() / 2);
+                let highest = sizes.into_iter().max_by_key(|&(_, bytes)| bytes).map(|(image, _)| image);
+                peaks.retain(|process| Some(process.image()) == highest);
+                Ok(peaks)
+            }
+        }
     }
 }
 
@@ -62,6 +104,9 @@ pub struct Question {
 
 pub struct Answer {
     pub profile: Profile,
+    /// Those that were not asked for.
+    pub other_heaps: Vec<Process>,
+    pub blocks: Blocks,
     pub filter: Filter,
     pub stacks: Stacks,
     pub measure: Measure,
@@ -83,24 +128,27 @@ impl Question {
     pub fn ask<T>(
         &self,
         (source, base): (&Source, Option<&Source>),
-        measure: Option<Measure>,
+        Wanted { measure, blocks }: Wanted,
         present: impl FnOnce(&mut Answer) -> Result<T>,
     ) -> Result<T> {
         let (filter, mut symbols) = (self.filter()?, self.input.symbols(source));
         let mut profile = self.input.load(source, &mut symbols)?;
+        let other_heaps = self.input.split_off_other_heaps(&mut profile.processes)?;
+        profile.processes = blocks.of(profile.processes)?;
         let measure = measure.unwrap_or(profile.default_measure);
         require(&profile, source, measure)?;
         let base = base.map(|source| {
             self.input.load_base(source).and_then(|base| require(&base, source, measure).map(|()| base))
         });
-        let base = base.transpose()?.map(|base| base.processes).unwrap_or_default();
+        let base = blocks.of(base.transpose()?.map(|base| base.processes).unwrap_or_default())?;
         let (stacks, mut provenance) =
             (Stacks::new(&profile.processes, &base, &filter), Provenance::of(&profile.processes));
         for warning in base.iter().flat_map(|process| heapd_profile::health::faults(&process.health)) {
             provenance.warn("the base", warning);
         }
         profile.comments.iter_mut().for_each(|comment| *comment = printable(comment).into());
-        let mut answer = Answer { profile, filter, stacks, measure, provenance, symbols };
+        let mut answer =
+            Answer { profile, other_heaps, blocks, filter, stacks, measure, provenance, symbols };
         let result = present(&mut answer)?;
         let remarks = [answer.provenance.warnings(), answer.notes()].concat();
         let _ = remarks.iter().try_for_each(|remark| writeln!(io::stderr(), "{remark}"));
@@ -113,7 +161,23 @@ impl Answer {
     pub fn notes(&self) -> Vec<String> {
         let comments =
             self.profile.comments.iter().take(10).map(|comment| format!("The file says: {comment}"));
-        [self.provenance.notes(), self.symbols.failures(), comments.collect()].concat()
+        let mut heaps = BTreeMap::<&str, u64>::new();
+        for process in
+            self.profile.processes.iter().chain(&self.other_heaps).filter(|_| self.blocks == Blocks::All)
+        {
+            let live = heaps.entry(process.heap_name()).or_default();
+            *live = live.saturating_add(process.totals().live_bytes());
+        }
+        let sizes: Vec<String> = heaps
+            .iter()
+            .filter(|(_, live)| **live > 0)
+            .map(|(name, &live)| format!("{} {}", printable(name), bytes(live)))
+            .collect();
+        let is_news = heaps.iter().any(|(&name, &live)| name != "malloc" && live > 0);
+        let heaps = Vec::from_iter(
+            is_news.then(|| format!("Live by heap: {}; --heap NAME shows one", sizes.join(", "))),
+        );
+        [heaps, self.provenance.notes(), self.symbols.failures(), comments.collect()].concat()
     }
 }
 

@@ -28,7 +28,7 @@ pub struct Options {
     /// Add a dump to the trace this often, such as 10s
     #[arg(long, value_name = "TIME", value_parser = arguments::period)]
     every: Option<Duration>,
-    /// What pprof opens on
+    /// What pprof opens on; peak is all that the file then holds
     #[arg(long, value_enum, default_value_t)]
     profile: Profile,
     #[command(flatten)]
@@ -70,6 +70,11 @@ impl Session {
         let format = Format::of(path).unwrap_or(Format::Perfetto);
         if format == Format::Pprof && options.every.is_some() {
             bail!("a pprof file holds one moment, so --every needs a trace; end -o in .pftrace");
+        }
+        if options.profile == Profile::Peak && options.every.is_some() {
+            bail!(
+                "the peak is one moment; leave out --every, or --profile peak, since every trace holds the peak too"
+            );
         }
         let draft = Draft::for_path(path)?;
 
@@ -168,7 +173,7 @@ fn write(
         if is_last {
             observe(&process);
         }
-        process
+        if options.profile == Profile::Peak { process.at_peak().unwrap_or_default() } else { process }
     });
     if format == Format::Pprof {
         return format.write(&processes.collect::<Vec<_>>(), options.profile.into(), draft);

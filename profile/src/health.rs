@@ -50,14 +50,14 @@ pub fn warnings(health: &Health) -> Vec<String> {
         !rival_module.is_empty(),
         format!(
             "blind: {rival_module} defines its own malloc, which outranks the shim's; link the allocator \
-             as a shared library, or list it after the shim in LD_PRELOAD"
+             as a shared library after the shim, or report it as a named heap with heapd.h"
         ),
     );
     warn(
         !static_allocator.is_empty(),
         format!(
             "blind in part: {static_allocator} is linked into the program, and what it hands out is not \
-             seen; build with the system allocator"
+             seen; report it as a named heap, with heapd.h or the heapd-alloc crate"
         ),
     );
     warn(
@@ -103,6 +103,13 @@ pub fn warnings(health: &Health) -> Vec<String> {
              interval",
             counted(health.dropped_samples, "sample"),
             bytes(health.dropped_bytes)
+        ),
+    );
+    warn(
+        health.dropped_mappings > 0,
+        format!(
+            "incomplete: {} of mmap or munmap found no room, so mappings may be missing or gone",
+            counted(health.dropped_mappings, "call")
         ),
     );
     warn(

@@ -4,10 +4,14 @@ use std::borrow::Cow;
 use std::sync::Arc;
 
 use foldhash::HashMap;
+use heapd_protos::chronicle::{Chronicle, Story};
 
 use crate::health::Health;
 use crate::text::{file_name, program_name};
 use crate::{Measure, Totals};
+
+/// The heap of the program's own `mmap` calls.
+pub const MAPPED_HEAP: &str = "mmap";
 
 /// What a file holds.
 #[derive(Clone, Debug, PartialEq)]
@@ -60,6 +64,10 @@ pub struct Process {
     pub modules: Vec<Module>,
     pub frames: Vec<Frame>,
     pub samples: Vec<Sample>,
+    /// Only our traces have one, and stories.
+    pub chronicle: Option<Arc<Chronicle>>,
+    /// What is live in it is what was live at the heap's highest moment.
+    pub is_peak: bool,
 }
 
 impl Process {
@@ -76,7 +84,7 @@ impl Process {
     pub fn since(mut self, earlier: &Self) -> Self {
         let mut before = HashMap::<&[u32], Totals>::default();
         earlier.samples.iter().for_each(|sample| *before.entry(&sample.frames).or_default() += sample.totals);
-        for Sample { frames, totals } in &mut self.samples {
+        for Sample { frames, totals, .. } in &mut self.samples {
             *totals = totals.since(&before.remove(&**frames).unwrap_or_default());
         }
         Self { duration_ns: self.duration_ns.saturating_sub(earlier.duration_ns), ..self }
@@ -84,8 +92,20 @@ impl Process {
 
     /// Whether both are snapshots of one recording, whichever files they come from.
     pub fn is_same_recording(&self, other: &Self) -> bool {
-        let identity = |it: &Self| (it.pid, it.time.monotonic_ns.wrapping_sub(it.duration_ns));
-        self.time.monotonic_ns != 0 && identity(self) == identity(other) && self.heap == other.heap
+        self.time.monotonic_ns != 0 && self.image() == other.image() && self.heap == other.heap
+    }
+
+    /// Tells a process image from others: its pid, and when its recording began. All its heaps share that.
+    pub fn image(&self) -> (u32, u64) {
+        (self.pid, self.time.monotonic_ns.wrapping_sub(self.duration_ns))
+    }
+
+    pub fn is_mapped(&self) -> bool {
+        self.heap == MAPPED_HEAP
+    }
+
+    pub fn heap_name(&self) -> &str {
+        if self.heap.is_empty() { "malloc" } else { &self.heap }
     }
 
     pub fn module_of(&self, frame: &Frame) -> Option<&Module> {
@@ -171,4 +191,5 @@ pub struct Sample {
     /// Innermost first.
     pub frames: Arc<[u32]>,
     pub totals: Totals,
+    pub story: Option<Arc<Story>>,
 }

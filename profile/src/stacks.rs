@@ -9,6 +9,7 @@ use std::sync::Arc;
 use regex::Regex;
 
 use crate::blame::{NO_STACK, Standing, standing};
+use crate::stories::Story;
 use crate::suppressions::Suppressions;
 use crate::table::Table;
 use crate::text::{clean_path, file_name};
@@ -44,6 +45,7 @@ pub struct Site {
 pub struct Stack {
     sites: Range<usize>,
     pub totals: Totals,
+    pub story: Option<Arc<Story>>,
     pub is_base: bool,
 }
 
@@ -126,6 +128,10 @@ impl Stacks {
         self.members(stack).iter().map(|&index| &self.sites[index as usize])
     }
 
+    pub fn lines(&self, sites: &[u32]) -> impl ExactSizeIterator<Item = &Line> {
+        sites.iter().map(|&index| &self.sites[index as usize].line)
+    }
+
     pub fn module_name(&self, site: &Site) -> &str {
         site.module.map_or("[no module]", |index| self.modules[index as usize].name())
     }
@@ -184,7 +190,12 @@ impl<'a> Builder<'a> {
             unfolded.clear();
             sample.frames.iter().for_each(|&frame| unfolded.extend(frames[frame as usize].clone()));
             let all = || unfolded.iter().map(|&index| &sites[index as usize]);
-            let mut stack = Stack { sites: members.len()..0, totals: sample.totals, is_base };
+            let mut stack = Stack {
+                sites: members.len()..0,
+                totals: sample.totals,
+                story: sample.story.clone(),
+                is_base,
+            };
             whole.add(&stack);
             if filter.focus.is_some() && !all().any(|site| site.is_focused)
                 || filter.ignore.is_some() && all().any(|site| site.is_ignored)
@@ -234,7 +245,10 @@ impl<'a> Builder<'a> {
         let matches = |pattern: &Regex| {
             let is_whole =
                 |name: &str| pattern.find(name).is_some_and(|it| !name.is_empty() && it.len() == name.len());
-            pattern.is_match(&line.function) || is_whole(file) || is_whole(module)
+            pattern.is_match(&line.function)
+                || *line.function == *pattern.as_str()
+                || is_whole(file)
+                || is_whole(module)
         };
         let function_id = self.functions.index((line.function.clone(), file.into()));
         let site = Site {

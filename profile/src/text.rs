@@ -10,6 +10,17 @@ pub fn bytes(bytes: u64) -> String {
     ByteSize(bytes).display().iec().to_string()
 }
 
+/// To two figures, in one unit.
+pub fn time(nanoseconds: u64) -> String {
+    let units = [(86_400e9, 2.0, "d"), (3_600e9, 2.0, "h"), (60e9, 2.0, "min"), (1e9, 1.0, "s")];
+    let (size, _, unit) = units
+        .into_iter()
+        .find(|(size, least, _)| nanoseconds as f64 >= size * least)
+        .unwrap_or((1e6, 0.0, "ms"));
+    let number = nanoseconds as f64 / size;
+    format!("{number:.*} {unit}", usize::from(number < 10.0 && unit != "ms"))
+}
+
 /// With a comma between thousands.
 pub fn count(number: u64) -> String {
     match number {
@@ -72,8 +83,10 @@ fn keep_brackets(name: &str, levels: usize) -> String {
     kept
 }
 
-pub fn program_name(cmdline: &[String]) -> &str {
-    cmdline.first().map_or("unknown", |program| file_name(program))
+pub fn program_name<'a>(cmdline: &'a [String]) -> &'a str {
+    // A process that rewrites its title, as nginx does, has it all in the first argument.
+    let title = |first: &'a String| first.split_once(": ").map_or(first.as_str(), |(name, _)| name);
+    cmdline.first().map_or("unknown", |first| file_name(title(first)))
 }
 
 /// The start of `name`, as far as a file can be called that and a shell needs no quotes for it.

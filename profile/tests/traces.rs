@@ -28,6 +28,7 @@ fn process() -> impl Strategy<Value = Process> {
         samples: (samples.into_iter())
             .map(|(frames, (allocated_bytes, freed_blocks))| Sample {
                 frames: frames.into(),
+                story: None,
                 totals: Totals { allocated_bytes, freed_blocks, ..Totals::default() },
             })
             .collect(),

@@ -122,3 +122,33 @@ fn killing_the_injector_itself_at_each_step_harms_nothing() {
         assert!((1..).step_by(stride).find(survives) > Some(50));
     }
 }
+
+#[test]
+fn an_awkward_moment_is_refused_or_survived() {
+    let Some((lab, _heapd)) = Lab::for_tracing() else { return };
+    let program = lab.build_with("programs/awkward_moments.c", "-Wl,-z,now");
+    for (moment, refusal) in
+        [("loading", Some("loading or listing")), ("full-stack", Some("stack left")), ("deepest", None)]
+    {
+        let mut host = lab.command(&program).arg(moment).ready();
+        match refusal {
+            Some(cause) => lab.heapctl(&format!("attach {}", host.pid())).finish().expect_error(2, cause),
+            None => cycle(&lab, host.pid()),
+        }
+        host.send("x");
+        assert_ends_well(host);
+    }
+}
+
+#[test]
+fn an_auditors_libc_is_not_taken_for_the_programs() {
+    let Some((lab, _heapd)) = Lab::for_tracing() else { return };
+    lab.write(
+        "audit.c",
+        "#include <unistd.h>\nunsigned la_version(unsigned version) { return getpid() ? version : 0; }",
+    );
+    lab.shell("cc -shared -fPIC audit.c -o audit.so").succeed();
+    let mut puppet = lab.command(lab.build("programs/puppet.c")).env("LD_AUDIT", "./audit.so").ready();
+    lab.attach(puppet.pid(), "1");
+    assert_eq!(under(&lab.dump(puppet.order("leak 3 1000").pid()), "puppet_leak").live_bytes(), 3000);
+}

@@ -12,6 +12,7 @@ use heapd_profile::Process;
 use heapd_profile::health::State;
 use heapd_tests::profiles::{functions, under, warnings};
 use heapd_tests::{Lab, Launch, Running, assert_has, has_root};
+use heapd_wire::heaps::Heap;
 use heapd_wire::hello::{self, Hello};
 use heapd_wire::record::{Alloc, Frame, Free, MAX_WORDS, Module, StackBuilder, StackEnd};
 use heapd_wire::shared::Layout;
@@ -94,7 +95,7 @@ fn name_module(lab: &Lab, path: &Path, build_id: &[u8], address: u64) -> UnixStr
     socket.write_all(&bytes(module.encode(&mut buffer))).unwrap();
     let mut stack = StackBuilder::new(&mut buffer);
     stack.push(Frame::new(1, address));
-    let (stack, record) = stack.finish(StackEnd::Root);
+    let (stack, record) = stack.finish(StackEnd::Root, Heap::Malloc);
     let alloc = Alloc { slot: 0, stack, size_bytes: 100, interval_bytes: 1, time_ns: 0 };
     socket.write_all(&bytes(&[record, &alloc.encode()].concat())).unwrap();
     socket

@@ -67,7 +67,7 @@ fn a_click_on_a_source_line_opens_its_machine_code() {
 #[test]
 fn the_report_zooms_searches_sorts_and_shows_the_source() {
     let script = r##"
-        const [first, hot] = [async () => (await text("tbody code"))[0], async () => (await text("#source .line:has(b:visible) code"))[0].trim()];
+        const [first, hot] = [async () => (await text("#functions tbody code"))[0], async () => (await text("#source .line:has(b:visible) code"))[0].trim()];
         const seen = { total: await text('[aria-pressed="true"] strong'), first: await first(), source: await hot() };
         await page.click("th >> text=/^Cum$/");
         seen.byCum = await first();
@@ -78,7 +78,7 @@ fn the_report_zooms_searches_sorts_and_shows_the_source() {
         seen.zoomed = [(await text(".frame:not(.above)")), await hot()];
         await page.click("#reset");
         await page.fill("#search", "render|session");
-        seen.found = [await text("#matched"), await text("tbody code")];
+        seen.found = [await text("#matched"), await text("#functions tbody code")];
         return seen;"##;
     let expected = json!({
         "total": ["9.9 MiB"],
@@ -102,7 +102,7 @@ fn a_report_of_100000_stacks_is_small_and_whole() {
         &lab,
         "report large.pb.gz",
         "a.html",
-        r#"return [(await text("tbody code"))[0], (await text(".frame")).length > 100];"#,
+        r##"return [(await text("#functions tbody code"))[0], (await text(".frame")).length > 100];"##,
     );
     assert_eq!(shown, json!([lab.json("top large.pb.gz")["rows"][0]["function"], true]));
     assert!(lab.read("a.html").len() < 10_000_000);
@@ -127,8 +127,8 @@ fn names_paths_and_source_stay_text() {
     }
     assert_eq!(lab.ask("flame run.pftrace --folded"), format!("main;{} 1048576\n", NAME.replace(';', "；")));
 
-    let script = r#"for (const row of await page.locator("tbody tr").all()) await row.click();
-        return [await page.locator("img, i, script:not(:last-of-type, #data)").count(), await page.locator(":root").textContent()];"#;
+    let script = r##"for (const row of await page.locator("#functions tbody tr").all()) await row.click();
+        return [await page.locator("img, i, script:text-is('alert(2)')").count(), await page.locator(":root").textContent()];"##;
     for (command, file) in [("flame", "a.svg"), ("weblist .", "a.html"), ("report", "b.html")] {
         let shown = page(&lab, &format!("{command} run.pftrace"), file, script);
         assert_eq!(shown[0], 0);

@@ -64,6 +64,15 @@ fn watch_follows_sorts_drills_down_and_outlives_the_process() {
 }
 
 #[test]
+fn watch_ends_with_its_terminal() {
+    let lab = Lab::with_service();
+    let terminal = Terminal::open(&lab, "trap '' HUP; heapctl watch run.pftrace; touch ended");
+    terminal.shows("make_session");
+    terminal.tmux("kill-server");
+    poll(|| lab.path("ended").exists().then_some(()));
+}
+
+#[test]
 fn a_terminal_gets_styles_unless_no_color_is_set() {
     for (settings, is_styled) in [("", true), ("NO_COLOR=1", false)] {
         let lab = Lab::with_service();

@@ -226,6 +226,9 @@ impl Lab {
     }
 }
 
+/// Only the heaps of malloc.
 fn read(trace: &Path) -> Vec<Process> {
-    perfetto::read(&std::fs::read(trace).unwrap()).unwrap()
+    let mut processes = perfetto::read(&std::fs::read(trace).unwrap()).unwrap();
+    processes.retain(|process| process.heap.is_empty());
+    processes
 }

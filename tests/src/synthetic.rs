@@ -40,7 +40,7 @@ pub fn write(path: &Path, stacks: usize) {
             freed_bytes: freed_blocks * size,
             ..Totals::default()
         };
-        Sample { frames: frames.into_iter().rev().collect(), totals }
+        Sample { frames: frames.into_iter().rev().collect(), totals, story: None }
     };
     let process = Process {
         pid: 1,

@@ -12,6 +12,7 @@
 
 extern crate alloc;
 
+pub mod heaps;
 pub mod hello;
 pub mod identity;
 pub mod order;
@@ -21,6 +22,7 @@ pub mod sampling;
 pub mod shared;
 pub mod size;
 pub mod slots;
+pub mod threads;
 mod words;
 
 /// One word of memory that two processes share.

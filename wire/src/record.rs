@@ -10,6 +10,7 @@
 use alloc::vec::Vec;
 
 use crate::Corrupt;
+use crate::heaps::{Heap, HeapName, Map, Unmap};
 use crate::words::{PAYLOAD_MASK, Packer, Unpacker};
 
 pub const MAX_WORDS: usize = 1024;
@@ -29,12 +30,15 @@ const STACK: u8 = 3;
 const MODULE: u8 = 4;
 const STATUS: u8 = 5;
 const GOODBYE: u8 = 6;
+pub(crate) const MAP: u8 = 7;
+pub(crate) const UNMAP: u8 = 8;
+pub(crate) const HEAP: u8 = 9;
 
 pub const fn goodbye(detached: bool) -> [u64; 1] {
     [header(GOODBYE, 1, detached as u32)]
 }
 
-const fn header(kind: u8, words: usize, argument: u32) -> u64 {
+pub(crate) const fn header(kind: u8, words: usize, argument: u32) -> u64 {
     !PAYLOAD_MASK | (kind as u64) << 48 | (words as u64) << 32 | argument as u64
 }
 
@@ -50,6 +54,9 @@ pub enum Record<'a> {
     Free(Free),
     Stack(Stack<'a>),
     Module(Module),
+    Map(Map),
+    Unmap(Unmap),
+    Heap(HeapName),
     Status(Status),
     /// The host is exiting in good order, or was detached. Socket transport only.
     Goodbye {
@@ -67,12 +74,31 @@ impl<'a> Record<'a> {
             }
             (FREE, &[time_ns]) => Self::Free(Free { slot: argument, time_ns }),
             (STACK, [hash, frames @ ..]) => {
-                let end = *StackEnd::ALL.get(argument as usize).ok_or(Corrupt)?;
-                Self::Stack(Stack { hash: *hash, end, frames })
+                let end = *StackEnd::ALL.get(argument as usize & 0xff).ok_or(Corrupt)?;
+                Self::Stack(Stack { hash: *hash, heap: Heap::from_number(argument >> 8)?, end, frames })
             }
             (MODULE, _) => Self::Module(Module::decode(argument, payload)?),
-            (STATUS, &[setbacks, settled, dropped_samples, dropped_bytes, missed_frees, unseen_forks]) => {
-                let losses = Losses { dropped_samples, dropped_bytes, missed_frees, unseen_forks };
+            (MAP, &[stack, start, end, ticket, time_ns]) if start < end => {
+                Self::Map(Map { stack, is_allocators: argument != 0, range: start..end, ticket, time_ns })
+            }
+            (UNMAP, &[start, end, ticket, time_ns]) if start < end => {
+                Self::Unmap(Unmap { range: start..end, ticket, time_ns })
+            }
+            (HEAP, _) => Self::Heap(HeapName::decode(argument, payload)?),
+            (
+                STATUS,
+                &[
+                    setbacks,
+                    settled,
+                    dropped_samples,
+                    dropped_bytes,
+                    missed_frees,
+                    unseen_forks,
+                    dropped_mappings,
+                ],
+            ) => {
+                let losses =
+                    Losses { dropped_samples, dropped_bytes, missed_frees, unseen_forks, dropped_mappings };
                 Self::Status(Status { setbacks, settled, losses })
             }
             (GOODBYE, []) => Self::Goodbye { detached: argument != 0 },
@@ -159,6 +185,8 @@ impl StackEnd {
 pub struct Stack<'a> {
     /// Never 0.
     pub hash: u64,
+    /// The same frames make another stack in each heap.
+    pub heap: Heap,
     pub end: StackEnd,
     /// [`Frame`]s, innermost first.
     pub frames: &'a [u64],
@@ -187,9 +215,10 @@ impl<'a> StackBuilder<'a> {
     }
 
     /// Returns the stack's hash and its record.
-    pub fn finish(self, end: StackEnd) -> (u64, &'a [u64]) {
-        let hash = (crate::identity::mix(self.hash, end as u64) & PAYLOAD_MASK).max(1);
-        self.buffer[0] = header(STACK, self.words, end as u32);
+    pub fn finish(self, heap: Heap, end: StackEnd) -> (u64, &'a [u64]) {
+        let argument = u32::from(heap.number()) << 8 | end as u32;
+        let hash = (crate::identity::mix(self.hash, argument.into()) & PAYLOAD_MASK).max(1);
+        self.buffer[0] = header(STACK, self.words, argument);
         self.buffer[1] = hash;
         (hash, self.buffer.get(..self.words).unwrap_or_default())
     }
@@ -262,6 +291,8 @@ pub struct Losses {
     pub missed_frees: u64,
     /// Children that could not connect to the daemon.
     pub unseen_forks: u64,
+    /// Calls of `mmap` and its kin for which there was no room.
+    pub dropped_mappings: u64,
 }
 
 /// The counters of a host on the socket transport, whose memory the daemon cannot see.
@@ -275,11 +306,21 @@ pub struct Status {
 }
 
 impl Status {
-    pub fn encode(&self) -> [u64; 7] {
-        let Losses { dropped_samples, dropped_bytes, missed_frees, unseen_forks } = self.losses;
-        let mut words = [header(STATUS, 7, 0); 7];
-        let totals =
-            [self.setbacks, self.settled, dropped_samples, dropped_bytes, missed_frees, unseen_forks];
+    pub const WORDS: usize = 8;
+
+    pub fn encode(&self) -> [u64; Self::WORDS] {
+        let Losses { dropped_samples, dropped_bytes, missed_frees, unseen_forks, dropped_mappings } =
+            self.losses;
+        let mut words = [header(STATUS, Self::WORDS, 0); _];
+        let totals = [
+            self.setbacks,
+            self.settled,
+            dropped_samples,
+            dropped_bytes,
+            missed_frees,
+            unseen_forks,
+            dropped_mappings,
+        ];
         Packer::after(1, &mut words).numbers(&totals);
         words
     }
@@ -294,6 +335,7 @@ impl Status {
                 dropped_samples: ours.dropped_samples.max(theirs.dropped_samples),
                 dropped_bytes: ours.dropped_bytes.max(theirs.dropped_bytes),
                 missed_frees: ours.missed_frees.max(theirs.missed_frees),
+                dropped_mappings: ours.dropped_mappings.max(theirs.dropped_mappings),
                 unseen_forks: ours.unseen_forks.max(theirs.unseen_forks),
             },
         }

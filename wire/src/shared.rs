@@ -17,6 +17,7 @@ const STOP: usize = 0;
 const INTERVAL_BYTES: usize = 1;
 const LEVELS_USED: usize = 2;
 const DETACHED: usize = 3;
+const EXITING: usize = 4;
 
 const HEAD: usize = 16;
 
@@ -27,6 +28,7 @@ const DROPPED_SAMPLES: usize = 49;
 const DROPPED_BYTES: usize = 50;
 const MISSED_FREES: usize = 51;
 const UNSEEN_FORKS: usize = 52;
+const DROPPED_MAPPINGS: usize = 53;
 
 const MIN_RING_WORDS: u64 = 1 << 12;
 const MAX_RING_WORDS: u64 = 1 << 22;
@@ -127,6 +129,15 @@ impl<'a> Shared<'a> {
         self.header[DETACHED].load(Acquire) != 0
     }
 
+    /// Tells the daemon that the host has called `exit`.
+    pub fn mark_exiting(&self) {
+        self.header[EXITING].store(1, Relaxed);
+    }
+
+    pub fn is_exiting(&self) -> bool {
+        self.header[EXITING].load(Relaxed) != 0
+    }
+
     /// The interval for countdowns drawn from now on.
     #[inline]
     pub fn interval_bytes(&self) -> u64 {
@@ -152,6 +163,7 @@ impl<'a> Shared<'a> {
         self.header[DROPPED_BYTES].fetch_add(losses.dropped_bytes, Relaxed);
         self.header[MISSED_FREES].fetch_add(losses.missed_frees, Relaxed);
         self.header[UNSEEN_FORKS].fetch_add(losses.unseen_forks, Relaxed);
+        self.header[DROPPED_MAPPINGS].fetch_add(losses.dropped_mappings, Relaxed);
     }
 
     pub fn losses(&self) -> Losses {
@@ -160,6 +172,7 @@ impl<'a> Shared<'a> {
             dropped_bytes: self.header[DROPPED_BYTES].load(Relaxed),
             missed_frees: self.header[MISSED_FREES].load(Relaxed),
             unseen_forks: self.header[UNSEEN_FORKS].load(Relaxed),
+            dropped_mappings: self.header[DROPPED_MAPPINGS].load(Relaxed),
         }
     }
 }

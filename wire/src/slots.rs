@@ -93,6 +93,10 @@ impl<'a> Slots<'a> {
         self.cells.iter().take(self.cells_in_use()).for_each(|cell| _ = swap(cell, COLLECTED, UNREPORTED));
     }
 
+    pub fn address_in(&self, slot: u32) -> Option<u64> {
+        Some(self.cells.get(slot as usize)?.load(Relaxed)).filter(|&address| address > COLLECTED)
+    }
+
     pub fn cells_in_use(&self) -> usize {
         cell_count(self.levels()).min(self.cells.len())
     }

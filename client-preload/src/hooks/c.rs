@@ -29,18 +29,6 @@ pub(super) static FIRST_MEMALIGN: Next = Next::first("memalign", memalign::hook 
 static FIRST_REALLOC: Next = Next::first("realloc", realloc::hook as *mut ());
 pub(super) static FIRST_FREE: Next = Next::first("free", free::hook as *mut ());
 
-macro_rules! allocating_hook {
-    ($name:ident, ($($argument:ident),*), $size:expr) => {
-        pub mod $name {
-            next_definition!(stringify!($name), ($($argument),*), 0);
-            counting_function!(
-                #[cfg_attr(feature = "preload", unsafe(export_name = stringify!($name)))]
-                hook, ($($argument),*), $size
-            );
-        }
-    };
-}
-
 allocating_hook!(malloc, (size), size);
 // A product that wraps makes the real call fail, and no block is recorded.
 allocating_hook!(calloc, (count, size), count.wrapping_mul(size));
@@ -85,49 +73,11 @@ pub mod posix_memalign {
     }
 }
 
-/// A successful `realloc` counts as a free, and an allocation of the whole new size.
-pub mod realloc {
-    use crate::per_image::PER_IMAGE;
-    use crate::recorder::{self, Held};
+resizing_hook!(realloc, (block, size), |resized| resized, if feature = "preload");
 
-    next_definition!("realloc", (block, size), 0);
-
-    /// # Safety
-    /// As for `realloc`.
-    #[cfg_attr(feature = "preload", unsafe(export_name = "realloc"))]
-    pub unsafe extern "C" fn hook(block: usize, size: usize) -> usize {
-        // SAFETY: by the caller.
-        unsafe {
-            if crate::arch::count_down(size) {
-                expired(block, size)
-            } else if PER_IMAGE.tables.filter.may_hold(block) {
-                resize(block, size)
-            } else {
-                next()(block, size)
-            }
-        }
-    }
-
-    #[cold]
-    #[inline(never)]
-    unsafe extern "C" fn expired(block: usize, size: usize) -> usize {
-        // SAFETY: by the hook's caller.
-        recorder::allocate(size, || unsafe { resize(block, size) })
-    }
-
-    #[cold]
-    #[inline(never)]
-    unsafe extern "C" fn resize(block: usize, size: usize) -> usize {
-        let held = Held::take(block);
-        // SAFETY: by the hook's caller.
-        let resized = unsafe { next()(block, size) };
-        match held {
-            Some(held) if resized == 0 && size != 0 => held.put_back(),
-            Some(held) => held.report_freed(),
-            None => {}
-        }
-        resized
-    }
+/// Some address in the code of the host's allocator.
+pub(super) fn allocator() -> u64 {
+    malloc::NEXT.get() as u64
 }
 
 /// glibc's own goes through `realloc` and mimalloc's does not, so ours does the job itself and the

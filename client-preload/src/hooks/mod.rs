@@ -36,15 +36,19 @@ macro_rules! next_definition {
     };
 }
 
-/// Defines a module with a hook that reports its first argument as freed.
+/// Defines a module with a hook that reports its first argument as freed. Here and below, `if` is followed
+/// by the condition under which the hook is exported.
 macro_rules! freeing_hook {
-    ($module:ident, $symbol:expr, ($block:ident $(, $argument:ident)*)) => {
+    ($module:ident, $symbol:expr, ($($argument:ident),*)) => {
+        freeing_hook!($module, $symbol, ($($argument),*) if feature = "preload");
+    };
+    ($module:ident, $symbol:expr, ($block:ident $(, $argument:ident)*) if $is_exported:meta) => {
         pub mod $module {
             next_definition!($symbol, ($block $(, $argument)*), crate::hooks::c::FIRST_FREE.call($block, 0));
 
             /// # Safety
             /// As for the function that it stands in for.
-            #[cfg_attr(feature = "preload", unsafe(export_name = $symbol))]
+            #[cfg_attr($is_exported, unsafe(export_name = $symbol))]
             pub unsafe extern "C" fn hook($block: usize $(, $argument: usize)*) -> usize {
                 // SAFETY: by the caller.
                 unsafe {
@@ -91,9 +95,82 @@ macro_rules! counting_function {
     };
 }
 
+/// Defines a module with a hook that counts the block which it returns as `$size` bytes.
+macro_rules! allocating_hook {
+    ($name:ident, ($($argument:ident),*), $size:expr) => {
+        allocating_hook!($name, ($($argument),*), $size, if feature = "preload");
+    };
+    ($name:ident, ($($argument:ident),*), $size:expr, if $is_exported:meta) => {
+        pub mod $name {
+            next_definition!(stringify!($name), ($($argument),*), 0);
+            counting_function!(
+                #[cfg_attr($is_exported, unsafe(export_name = stringify!($name)))]
+                hook, ($($argument),*), $size
+            );
+        }
+    };
+}
+
+/// Defines a module with a hook like `realloc`'s. A success counts as a free, and an allocation of the whole
+/// new size. `$resized` makes the new block's address, or 0, from the real function's `$result`.
+macro_rules! resizing_hook {
+    ($name:ident, ($block:ident, $size:ident $(, $argument:ident)*), |$result:ident| $resized:expr, if $is_exported:meta) => {
+        pub mod $name {
+            use crate::per_image::PER_IMAGE;
+            use crate::recorder::{self, Held};
+
+            next_definition!(stringify!($name), ($block, $size $(, $argument)*), 0);
+
+            /// # Safety
+            /// As for the function that it stands in for.
+            #[cfg_attr($is_exported, unsafe(export_name = stringify!($name)))]
+            pub unsafe extern "C" fn hook($block: usize, $size: usize $(, $argument: usize)*) -> usize {
+                // SAFETY: by the caller.
+                unsafe {
+                    if crate::arch::count_down($size) {
+                        expired($block, $size $(, $argument)*)
+                    } else if PER_IMAGE.tables.filter.may_hold($block) {
+                        resize($block, $size $(, $argument)*)
+                    } else {
+                        next()($block, $size $(, $argument)*)
+                    }
+                }
+            }
+
+            #[cold]
+            #[inline(never)]
+            unsafe extern "C" fn expired($block: usize, $size: usize $(, $argument: usize)*) -> usize {
+                let mut $result = 0;
+                recorder::allocate($size, || {
+                    // SAFETY: by the hook's caller.
+                    $result = unsafe { resize($block, $size $(, $argument)*) };
+                    $resized
+                });
+                $result
+            }
+
+            #[cold]
+            #[inline(never)]
+            unsafe extern "C" fn resize($block: usize, $size: usize $(, $argument: usize)*) -> usize {
+                let held = Held::take($block);
+                // SAFETY: by the hook's caller.
+                let $result = unsafe { next()($block, $size $(, $argument)*) };
+                match held {
+                    Some(held) if $resized == 0 && $size != 0 => held.put_back(),
+                    Some(held) => held.report_freed(),
+                    None => {}
+                }
+                $result
+            }
+        }
+    };
+}
+
 pub mod c;
 pub mod cxx;
+mod extensions;
 pub mod fork;
+pub mod mmap;
 pub mod seccomp;
 
 use core::ptr::null_mut;
@@ -173,7 +250,14 @@ extern "C" fn unsupported() -> libc::c_long {
 }
 
 fn all() -> impl Iterator<Item = &'static Next> + Clone {
-    c::ALL.iter().chain(&cxx::ALL).chain(&fork::ALL).chain(&seccomp::ALL).copied()
+    c::ALL
+        .iter()
+        .chain(&cxx::ALL)
+        .chain(&fork::ALL)
+        .chain(&mmap::ALL)
+        .chain(&seccomp::ALL)
+        .chain(&extensions::ALL)
+        .copied()
 }
 
 /// Finds every next definition, while no thread can be loading or unloading a library.
@@ -185,12 +269,14 @@ pub(crate) fn resolve(permit: &Permit) {
     patch::withdraw(permit, absent.map(|next| next.symbol.as_bytes()));
 }
 
-/// Puts the hooks of an injected shim in the way of the host's calls, or takes them out again.
+/// Puts the hooks in the way of the host's calls, or takes them out again. The loader has done that for
+/// those that a preloaded shim exports.
 pub(crate) fn divert(permit: &Permit, to_hooks: bool) -> sys::Result<()> {
-    let diversions = all().filter(|next| !next.is_missing()).map(|next| {
+    let exported = if linker::is_injected() { 0 } else { all().count() - extensions::ALL.len() };
+    let diversions = all().skip(exported).filter(|next| !next.is_missing()).map(|next| {
         let (real, hook) = (next.get() as usize, next.hook.load(Relaxed) as usize);
         let (from, to) = if to_hooks { (real, hook) } else { (hook, real) };
         patch::Diversion { name: next.symbol.as_bytes(), from, to }
     });
-    patch::divert(permit, diversions)
+    if diversions.clone().next().is_some() { patch::divert(permit, diversions) } else { Ok(()) }
 }

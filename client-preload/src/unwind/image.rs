@@ -68,19 +68,25 @@ impl<'a> Image<'a> {
     }
 
     pub fn build_id(&self) -> Option<&'a [u8]> {
-        self.segments(libc::PT_NOTE).find_map(|segment| {
+        self.notes(b"GNU\0", NT_GNU_BUILD_ID).find(|id| !id.is_empty())
+    }
+
+    /// The values of the notes of this name and kind.
+    pub fn notes(self, name: &'static [u8], kind: u32) -> impl Iterator<Item = &'a [u8]> {
+        self.segments(libc::PT_NOTE).flat_map(move |segment| {
             let padded = |bytes: usize| bytes.next_multiple_of(if segment.p_align == 8 { 8 } else { 4 });
-            let mut notes = self.contents(segment)?;
-            loop {
-                let [name_bytes, value_bytes, kind] =
-                    notes.as_chunks().0.first_chunk()?.map(u32::from_ne_bytes);
+            let mut rest = self.contents(segment).unwrap_or_default();
+            let notes = core::iter::from_fn(move || {
+                let [name_bytes, value_bytes, its_kind] =
+                    rest.as_chunks().0.first_chunk()?.map(u32::from_ne_bytes);
                 let value_start = padded(12 + name_bytes as usize);
                 let value_end = value_start + value_bytes as usize;
-                if kind == NT_GNU_BUILD_ID && notes.get(12..value_start)? == b"GNU\0" {
-                    return notes.get(value_start..value_end).filter(|id| !id.is_empty());
-                }
-                notes = notes.get(padded(value_end)..)?;
-            }
+                let is_wanted = its_kind == kind && rest.get(12..12 + name_bytes as usize)? == name;
+                let value = rest.get(value_start..value_end)?;
+                rest = rest.get(padded(value_end)..).unwrap_or_default();
+                Some(is_wanted.then_some(value))
+            });
+            notes.flatten()
         })
     }
 
@@ -106,7 +112,7 @@ impl<'a> Image<'a> {
         })
     }
 
-    fn segments(&self, kind: u32) -> impl Iterator<Item = &'a Elf64_Phdr> {
+    fn segments(&self, kind: u32) -> impl Iterator<Item = &'a Elf64_Phdr> + use<'a> {
         self.headers.iter().filter(move |segment| segment.p_type == kind)
     }
 

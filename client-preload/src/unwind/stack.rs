@@ -81,22 +81,10 @@ fn thread_stack() -> Range<u64> {
     thread.stack_start.get()..thread.stack_end.get()
 }
 
-/// `pthread_getattr_np` allocates and locks. But glibc puts a thread's descriptor at the top of its stack,
-/// and the stack's base and size side by side in the descriptor, so they can be recognised.
 #[cold]
 fn find_thread_stack() -> Option<Range<u64>> {
-    /// The descriptor is larger than this in every version.
-    const SEARCHED_WORDS: u64 = 220;
-    /// Room for the descriptor and its alignment.
-    const TOP_BYTES: u64 = 2 * PAGE;
-
-    let descriptor = arch::thread_pointer() as u64;
     // SAFETY: the words lie within this thread's descriptor.
-    let word = |index: u64| unsafe { ((descriptor + 8 * index) as *const u64).read_volatile() };
-    (0..SEARCHED_WORDS).find_map(|index| {
-        let (base, end) = (word(index), word(index).checked_add(word(index + 1))?);
-        let fits = base > PAGE && base < descriptor && end.wrapping_sub(descriptor) <= TOP_BYTES;
-        (fits && end - base >= libc::PTHREAD_STACK_MIN as u64 && end - base < base)
-            .then_some(base..descriptor)
+    heapd_wire::threads::stack(arch::thread_pointer() as u64, |address| unsafe {
+        (address as *const u64).read_volatile()
     })
 }

@@ -18,13 +18,14 @@ use heapd_wire::order::{ENTRY, INJECTED_PATH, Order, Reply};
 use nix::sys::uio::{RemoteIoVec, process_vm_writev};
 use nix::unistd::Pid;
 
+use super::loader;
 use super::target::{Refusal, Target};
 use super::tracee::{Stop, Tracee};
 use super::x86_64::stub::{self, Block};
 use super::x86_64::{self as arch, Registers};
 
-/// glibc's two own signals. Another thread may wait for their handlers with a lock that `dlopen` needs.
-const UNBLOCKED_SIGNALS: u64 = 3 << 31;
+/// glibc's own for `setuid`. Another thread may wait for its handler with a lock that `dlopen` needs.
+const UNBLOCKED_SIGNALS: u64 = 1 << 32;
 
 pub struct Call<'a> {
     library: &'a [u8],
@@ -51,7 +52,16 @@ impl<'a> Call<'a> {
         // An injected one is opened again, in case an earlier injector died while it was being loaded.
         let preloaded = shim.filter(|shim| !shim.name.starts_with("memfd:"));
         let thread_locals = libc.symbol(memory, "__libc_dlerror_result").zip(libc.symbol(memory, "errno"));
+        // Before glibc 2.34, a process without these has only one thread.
+        let (try_lock, unlock) =
+            (function("pthread_mutex_trylock").unwrap_or(0), function("pthread_mutex_unlock").unwrap_or(0));
+        let locks = if try_lock == 0 { 0..0 } else { loader::locks(target) };
         let block = Block {
+            try_lock,
+            unlock,
+            locks_start: locks.start,
+            locks_end: locks.end,
+            locked_end: locks.start,
             errno_location: function("__errno_location")?,
             dlopen: function("dlopen")?,
             dlsym: function("dlsym")?,
@@ -83,6 +93,9 @@ impl<'a> Call<'a> {
         tracee: &Tracee,
         trusted_filters: u64,
     ) -> Result<Option<OwnedFd>, Refusal> {
+        if loader::is_any_held(target, self.block.locks_start..self.block.locks_end) {
+            return Err(Refusal::LoaderBusy);
+        }
         let (mut state, mask) = (tracee.read_state(arch::EXTENDED_STATE)?, tracee.signal_mask()?);
         let order = Order {
             version: heapd_wire::VERSION,
@@ -94,7 +107,14 @@ impl<'a> Call<'a> {
             program: padded(&self.program),
         };
         let (block, contents) = stub::stack_contents(&self.block, &order, &tracee.registers, &state, mask);
-        // Unlike the memory file, this does not write through a guard page.
+        // A stack that the program supplied may have no guard page, and its data below.
+        let descriptor = tracee.registers.thread_pointer();
+        let stack = heapd_wire::threads::stack(descriptor, |address| target.word(address).unwrap_or(0));
+        if stack.is_some_and(|stack| (block..block + contents.len() as u64).contains(&stack.start)) {
+            return Err(Refusal::NoStack);
+        }
+        // To read through the memory file grows the first thread's stack. To write would pass a guard page.
+        target.word(block);
         let place = [RemoteIoVec { base: block as usize, len: contents.len() }];
         if process_vm_writev(Pid::from_raw(tracee.tid), &[IoSlice::new(&contents)], &place)
             != Ok(contents.len())
@@ -169,6 +189,7 @@ fn report(target: &Target, block: u64) -> Result<Option<OwnedFd>, Refusal> {
         Some(Reply::OldKernel) => Err(Refusal::OldKernel),
         Some(Reply::Unpatchable) => Err(Refusal::Unpatchable),
         Some(Reply::NoResources) => Err(Refusal::NoResources),
+        None if field(offset_of!(Block, reply)) == stub::BUSY => Err(Refusal::LoaderBusy),
         None if field(offset_of!(Block, memfd)) as i64 == -i64::from(libc::EMFILE) => {
             Err(Refusal::NoResources)
         }

@@ -47,6 +47,7 @@ fn inject(task: Task, library: &[u8], held: &mut Duration) -> Result<Option<Owne
     let (mut judge, began) = (Judge::default(), Instant::now());
     judge.learn(&target, target.libc()?);
     judge.learn(&target, target.program()?);
+    let mut obstacle = Refusal::NoSafePlace;
     while began.elapsed() < SEARCH_TIME {
         for tid in safe::promising_threads(&target)? {
             let stopped_at = Instant::now();
@@ -59,7 +60,7 @@ fn inject(task: Task, library: &[u8], held: &mut Duration) -> Result<Option<Owne
             drop(tracee);
             *held = stopped_at.elapsed().max(*held);
             match (result, verdict) {
-                (Some(Err(Refusal::NoStack)), _) => {}
+                (Some(Err(passing @ (Refusal::NoStack | Refusal::LoaderBusy))), _) => obstacle = passing,
                 (Some(result), _) => return result,
                 (None, verdict) => {
                     verdict.err().into_iter().for_each(|doubt| judge.settle(&mut target, doubt))
@@ -69,5 +70,5 @@ fn inject(task: Task, library: &[u8], held: &mut Duration) -> Result<Option<Owne
         // The longer it takes, the less of the process's time the search may cost.
         std::thread::sleep((began.elapsed() / 100).min(Duration::from_millis(5)));
     }
-    Err(Refusal::NoSafePlace)
+    Err(obstacle)
 }

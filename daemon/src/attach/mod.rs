@@ -7,6 +7,7 @@
 mod call;
 mod elf;
 mod injector;
+mod loader;
 mod safe;
 mod seccomp;
 mod select;
@@ -33,6 +34,9 @@ use crate::{framing, peer};
 /// The only argument of a process that is to be an injector. Its stdin is the socket to its caller.
 const INJECTOR_ARGUMENT: &str = "--be-injector";
 
+const UNFINISHED: &str = "the injector was killed or ran out of time, and the thread goes on with the step by itself; \
+                          see whether the process is frozen, and try again";
+
 #[derive(Debug, thiserror::Error)]
 #[error("cannot {} {pid}: {reason}", if *.is_attach { "attach to" } else { "detach from" })]
 pub struct AttachError {
@@ -40,6 +44,13 @@ pub struct AttachError {
     is_attach: bool,
     /// The cause and the fix.
     reason: String,
+}
+
+impl AttachError {
+    /// Whether a thread was left in the middle of the step.
+    pub fn is_unfinished(&self) -> bool {
+        self.reason == UNFINISHED
+    }
 }
 
 pub struct Attached {
@@ -66,12 +77,11 @@ fn ask(task: Task, service: Option<&Path>) -> Result<(Duration, Option<OwnedFd>)
         None => converse_with_child(task),
     };
     let reason = match answer {
-        Ok((outcome, line)) if outcome.error.is_empty() => return Ok((Duration::from_nanos(outcome.held_ns), line)),
-        Ok((outcome, _)) => outcome.error,
-        Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => {
-            "the injector was killed or ran out of time, and the process finishes the step by itself; try again"
-                .into()
+        Ok((outcome, line)) if outcome.error.is_empty() => {
+            return Ok((Duration::from_nanos(outcome.held_ns), line));
         }
+        Ok((outcome, _)) => outcome.error,
+        Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => UNFINISHED.into(),
         Err(error) => format!("the injector cannot be reached: {error}; try again"),
     };
     Err(AttachError { pid: task.pid, is_attach: task.interval_bytes > 0, reason })

@@ -8,6 +8,7 @@ use std::os::unix::fs::{FileExt, MetadataExt};
 use procfs::process::{Process, Status};
 
 use super::elf::Module;
+use super::loader;
 
 const CAP_SYS_PTRACE: u64 = 1 << 19;
 const AT_BASE: u64 = 7;
@@ -65,7 +66,9 @@ pub enum Refusal {
          again, or use LD_PRELOAD"
     )]
     NoSafePlace,
-    #[error("its thread has no stack to spare; try again")]
+    #[error("for 3 s another of its threads was loading or listing libraries; try again")]
+    LoaderBusy,
+    #[error("its threads at a safe place have under 16 KiB of stack left; try again, or use LD_PRELOAD")]
     NoStack,
     #[error("its code has no gap to hold ours; use LD_PRELOAD")]
     NoGap,
@@ -170,9 +173,9 @@ impl Target {
     }
 
     pub fn libc(&self) -> Result<&Module, Refusal> {
-        let named = self.modules.iter().filter(|module| module.is_libc());
-        // With `dlmopen` there are several, and the program's own was mapped first, at the highest address.
-        named.rev().find(|module| self.defines(module, "gnu_get_libc_version")).ok_or(Refusal::NoDlopen)
+        let own = loader::own_biases(self);
+        let mut named = self.modules.iter().filter(|module| module.is_libc() && own.contains(&module.bias));
+        named.find(|module| self.defines(module, "gnu_get_libc_version")).ok_or(Refusal::NoDlopen)
     }
 
     pub fn loader(&self) -> Option<&Module> {

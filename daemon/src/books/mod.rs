@@ -4,31 +4,49 @@
 //! never fall, and a stack whose blocks are all freed reads exactly zero. Memory follows the live
 //! samples and the distinct stacks, not the time.
 
+mod history;
 mod journal;
+mod mappings;
+mod peak;
+mod sheet;
+mod stack;
 
+use std::collections::BTreeMap;
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use foldhash::HashMap;
 use heapd_profile::health::Health;
-use heapd_profile::{Sample, Totals};
+use heapd_profile::{MAPPED_HEAP, Totals};
+use heapd_wire::heaps::{Heap, HeapName};
+use heapd_wire::identity::mix;
 use heapd_wire::record::{self, Alloc, Frame, Free, Module, Record, StackEnd};
 use heapd_wire::sampling::{MAX_INTERVAL_BYTES, blocks_per_sample, bytes_per_sample};
 use indexmap::{IndexMap, IndexSet};
 
+pub(crate) use self::journal::{Journal, Note};
+use self::mappings::Mappings;
+pub use self::mappings::Owned;
+use self::peak::Peak;
+pub use self::sheet::{Page, Sheet};
+use self::stack::{Live, Stack};
 pub use crate::accounts::Charge;
-pub(crate) use journal::{Journal, Note};
 
 /// No allocator can hand out more than an address space.
 const MAX_BLOCK_BYTES: u64 = 1 << 57;
 /// What a stack or a new frame costs, with the slack of its tables and a share of its names.
-const STACK_BYTES: u64 = 256;
+const STACK_BYTES: u64 = 640;
 const FRAME_BYTES: u64 = 128;
 
-const VARIANCE_UNIT: f64 = 1.0 / 1024.0;
+/// How long a record may have waited for its turn. A host's clock may be wrong, so its times are kept within this.
+const MAX_DELAY_NS: u64 = 1_000_000_000;
 
-/// The two stacks that every recording begins with.
+/// The stacks that every recording begins with.
 const OVERFLOW: u32 = 0;
 const NO_STACK: u32 = 1;
+const MAPPED_OVERFLOW: u32 = 2;
+const ALLOCATORS: u32 = 3;
+const FIRST_STACKS: usize = 4;
 
 /// Why a recording cannot go on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -46,51 +64,12 @@ pub enum Place {
 
 const CUT_SHORT: Place = Place::Marker("[cut short]");
 
-/// A copy of the books at one moment. Modules and places keep their indices from one to the next.
-pub struct Sheet {
-    pub modules: Vec<Arc<Module>>,
-    pub places: Vec<Place>,
-    pub samples: Vec<Sample>,
-}
-
-struct Stack {
-    places: Arc<[u32]>,
-    end: StackEnd,
-    samples: u64,
-    allocated: Weight,
-    freed: Weight,
-    /// The fraction of a block that rounding has left over.
-    carry: f64,
-}
-
-#[derive(Clone, Copy, Default)]
-struct Weight {
-    bytes: u64,
-    blocks: u64,
-    /// Of the blocks, in units of [`VARIANCE_UNIT`], and of the bytes. Whole numbers cancel exactly.
-    variances: [u128; 2],
-}
-
-impl Weight {
-    fn add(&mut self, sample: Live) {
-        self.bytes = self.bytes.saturating_add(sample.bytes);
-        self.blocks = self.blocks.saturating_add(sample.blocks);
-        // With w = s / p, the unbiased estimate of the variance is w * w * (1 - p).
-        let of_bytes = u128::from(sample.bytes) * u128::from(sample.bytes - sample.size_bytes);
-        let blocks = (sample.bytes as f64 / sample.size_bytes as f64).max(1.0);
-        let of_blocks = (blocks * (blocks - 1.0) / VARIANCE_UNIT) as u64;
-        let [a, b] = self.variances;
-        self.variances = [a.saturating_add(of_blocks.into()), b.saturating_add(of_bytes)];
-    }
-}
-
-#[derive(Clone, Copy, Default)]
-struct Live {
-    stack: u32,
-    size_bytes: u64,
-    bytes: u64,
-    /// 0 if the slot is empty.
-    blocks: u64,
+/// A live sample of malloc's heap, for whoever measures what is resident.
+pub struct Block {
+    pub slot: u32,
+    pub size_bytes: u64,
+    /// What it stands for.
+    pub bytes: u64,
 }
 
 pub struct Books {
@@ -101,7 +80,18 @@ pub struct Books {
     by_hash: HashMap<u64, u32>,
     /// By slot.
     live: Vec<Live>,
-    live_bytes: u64,
+    mappings: Mappings,
+    heap_names: BTreeMap<Heap, String>,
+    /// By [`Stack::class`].
+    peaks: [Peak; 3],
+    /// When the recording began, on the monotonic clock. The other times count from then.
+    began_ns: u64,
+    /// Where histories and peaks begin.
+    start_ns: u64,
+    /// That of the latest record.
+    time_ns: u64,
+    /// Where the times of the records that are being read must lie.
+    plausible_ns: RangeInclusive<u64>,
     slot_count: usize,
     max_stacks: u32,
     has_overflowed: bool,
@@ -109,44 +99,92 @@ pub struct Books {
 }
 
 impl Books {
-    pub fn new(slot_count: usize, max_stacks: u32, memory: Charge) -> Self {
+    pub fn new(began_ns: u64, slot_count: usize, max_stacks: u32, memory: Charge) -> Self {
         let mut books = Self {
             modules: IndexMap::default(),
             places: IndexSet::default(),
             stacks: Vec::new(),
             by_hash: HashMap::default(),
             live: Vec::new(),
-            live_bytes: 0,
+            mappings: Mappings::default(),
+            heap_names: BTreeMap::new(),
+            peaks: Default::default(),
+            began_ns,
+            start_ns: 0,
+            time_ns: 0,
+            plausible_ns: 0..=0,
             journal: None,
             slot_count,
             max_stacks,
             has_overflowed: false,
             memory,
         };
-        books.push_stack([Place::Marker("[overflow]")].into_iter(), StackEnd::Root);
-        books.push_stack([CUT_SHORT].into_iter(), StackEnd::Lost);
+        let overflow = Place::Marker("[overflow]");
+        let first: [_; FIRST_STACKS] = [
+            (overflow, Some(Heap::Malloc), StackEnd::Root),
+            (CUT_SHORT, Some(Heap::Malloc), StackEnd::Lost),
+            (overflow, Some(Heap::Mapped), StackEnd::Root),
+            (overflow, None, StackEnd::Root),
+        ];
+        first.into_iter().for_each(|(place, heap, end)| books.push_stack([place].into_iter(), heap, end));
         books
+    }
+
+    /// It must be called before each batch of records.
+    pub fn set_clock(&mut self, monotonic_ns: u64) {
+        let earliest_ns = self.plausible_ns.end().saturating_sub(MAX_DELAY_NS);
+        self.plausible_ns = earliest_ns..=monotonic_ns.saturating_sub(self.began_ns).max(earliest_ns);
     }
 
     /// Books a record of a kind that both transports carry. `position` is its place in the ring.
     pub fn enter(&mut self, position: Option<u64>, words: &[u64]) -> Result<(), Fault> {
-        let has_booked =
-            |slot| self.journal.as_ref().zip(position).is_some_and(|(it, at)| it.has_booked(slot, at));
-        let known = (self.modules.len(), self.stacks.len());
+        let (journal, known) = (self.journal.as_ref().zip(position), self.definitions());
         match Record::decode(words)? {
-            Record::Alloc(Alloc { slot, .. }) | Record::Free(Free { slot, .. }) if has_booked(slot) => {
-                return Ok(());
+            Record::Alloc(Alloc { slot, .. }) | Record::Free(Free { slot, .. })
+                if journal.is_some_and(|(it, at)| it.has_booked(slot, at)) =>
+            {
+                Ok(())
             }
-            Record::Alloc(alloc) => return self.allocate(alloc, position),
-            Record::Free(free) => return self.free(free.slot, position),
-            Record::Stack(stack) => self.add_stack(stack)?,
-            Record::Module(module) => self.add_module(module)?,
-            Record::Status(_) | Record::Goodbye { .. } => return Err(Fault::Corrupt),
+            Record::Map(_) | Record::Unmap(_) if journal.is_some_and(|(it, at)| !it.begin_mapping(at)) => {
+                Ok(())
+            }
+            Record::Alloc(alloc) => self.at(alloc.time_ns).allocate(alloc, position),
+            Record::Free(free) => self.at(free.time_ns).free(free.slot, position),
+            Record::Map(map) => self.at(map.time_ns).map(map),
+            Record::Unmap(unmap) => self.at(unmap.time_ns).unmap(unmap.range, unmap.ticket),
+            Record::Stack(stack) => self.add_stack(stack).and_then(|()| self.log(words, known)),
+            Record::Module(module) => self.add_module(module).and_then(|()| self.log(words, known)),
+            Record::Heap(heap) => self.add_heap(heap).and_then(|()| self.log(words, known)),
+            Record::Status(_) | Record::Goodbye { .. } => Err(Fault::Corrupt),
         }
+    }
+
+    fn at(&mut self, monotonic_ns: u64) -> &mut Self {
+        let time_ns = monotonic_ns
+            .saturating_sub(self.began_ns)
+            .clamp(*self.plausible_ns.start(), *self.plausible_ns.end());
+        self.time_ns = self.time_ns.max(time_ns);
+        self
+    }
+
+    fn definitions(&self) -> usize {
+        self.modules.len() + self.stacks.len() + self.heap_names.len()
+    }
+
+    /// Keeps a record in the journal if it has raised the number of definitions above `known`.
+    fn log(&self, words: &[u64], known: usize) -> Result<(), Fault> {
         let Some(journal) = &self.journal else { return Ok(()) };
         journal.set(Note::HasOverflowed, self.has_overflowed.into());
-        let is_new = known != (self.modules.len(), self.stacks.len());
-        if is_new { journal.append(words).map_err(|_| Fault::OverLimit) } else { Ok(()) }
+        if self.definitions() > known { journal.append(words).map_err(|_| Fault::OverLimit) } else { Ok(()) }
+    }
+
+    fn add_heap(&mut self, HeapName { heap, name }: HeapName) -> Result<(), Fault> {
+        let name = String::from_utf8_lossy(&name);
+        let is_taken = ["", "all", "malloc", "libc.malloc", MAPPED_HEAP].contains(&&*name)
+            || self.heap_names.values().any(|it| *it == name);
+        let Heap::Named(index) = heap else { return Err(Fault::Corrupt) };
+        self.heap_names.entry(heap).or_insert(if is_taken { format!("{name}.{index}") } else { name.into() });
+        Ok(())
     }
 
     fn add_module(&mut self, module: Module) -> Result<(), Fault> {
@@ -179,7 +217,7 @@ impl Books {
         let is_whole = matches!(stack.end, StackEnd::Root | StackEnd::Guessed) && !stack.frames.is_empty();
         let places = stack.frames.iter().map(|&word| Place::Code(Frame(word)));
         self.by_hash.insert(stack.hash, self.stacks.len() as u32);
-        self.push_stack(places.chain((!is_whole).then_some(CUT_SHORT)), stack.end);
+        self.push_stack(places.chain((!is_whole).then_some(CUT_SHORT)), Some(stack.heap), stack.end);
         Ok(())
     }
 
@@ -192,35 +230,53 @@ impl Books {
             None => return Err(Fault::Corrupt),
         };
         self.make_room(slot as usize)?;
-        let (live, stack) = (&mut self.live[slot as usize], &mut self.stacks[index as usize]);
-        if live.blocks != 0 || size_bytes > MAX_BLOCK_BYTES || interval_bytes > MAX_INTERVAL_BYTES {
+        let stack = &mut self.stacks[index as usize];
+        let is_absurd =
+            size_bytes > MAX_BLOCK_BYTES || interval_bytes > MAX_INTERVAL_BYTES || stack.is_mapped();
+        if self.live[slot as usize].blocks != 0 || is_absurd {
             return Err(Fault::Corrupt);
         }
         let blocks = blocks_per_sample(size_bytes, interval_bytes);
         let owed = stack.carry + blocks;
-        *live = Live {
+        let live = Live {
             stack: index,
+            is_witness: mix(mix(stack.samples, alloc.stack), slot.into()) >> 63 == 1,
             size_bytes,
             bytes: bytes_per_sample(size_bytes, blocks),
             blocks: owed as u64,
+            born_ns: self.time_ns,
         };
         stack.carry = owed - live.blocks as f64;
         stack.samples += 1;
-        stack.allocated.add(*live);
-        self.live_bytes = self.live_bytes.wrapping_add(live.bytes);
-        if let Some(journal) = &self.journal {
-            journal.write_slot(slot, position, *live);
-            journal.write_stack(index, stack);
-        }
+        self.live[slot as usize] = live;
+        self.journal.iter().for_each(|journal| journal.write_slot(slot, position, live));
+        self.credit(&live);
         Ok(())
     }
 
     pub fn free(&mut self, slot: u32, position: Option<u64>) -> Result<(), Fault> {
         let live = self.live.get_mut(slot as usize).filter(|live| live.blocks != 0).ok_or(Fault::Corrupt)?;
-        self.live_bytes = self.live_bytes.wrapping_sub(live.bytes);
-        self.stacks[live.stack as usize].freed.add(std::mem::take(live));
+        let live = std::mem::take(live);
+        self.debit(&live);
         self.journal.iter().for_each(|journal| journal.write_slot(slot, position, Live::default()));
         Ok(())
+    }
+
+    fn credit(&mut self, live: &Live) {
+        let stack = &mut self.stacks[live.stack as usize];
+        let peak = &mut self.peaks[stack.class()];
+        stack.settle(peak.number, self.time_ns - self.start_ns);
+        stack.add(live);
+        peak.add(live, self.time_ns);
+        self.journal.iter().for_each(|journal| journal.write_stack(live.stack, stack));
+    }
+
+    fn debit(&mut self, live: &Live) {
+        let stack = &mut self.stacks[live.stack as usize];
+        let peak = &mut self.peaks[stack.class()];
+        stack.settle(peak.number, self.time_ns - self.start_ns);
+        stack.remove(live, self.time_ns);
+        peak.remove(live);
     }
 
     /// The modules after the first `known`.
@@ -228,20 +284,43 @@ impl Books {
         self.modules[known..].values()
     }
 
+    /// In the sampled heaps.
     pub fn live_bytes(&self) -> u64 {
-        self.live_bytes
+        self.peaks[0].live_bytes
     }
 
+    pub fn mapped_bytes(&self) -> u64 {
+        self.peaks[1].live_bytes
+    }
+
+    /// Of the sampled heaps.
     pub fn totals(&self) -> Totals {
-        self.stacks.iter().map(Stack::totals).sum()
+        self.sampled_stacks().map(Stack::totals).sum()
+    }
+
+    pub fn blocks(&self) -> impl Iterator<Item = Block> {
+        let is_mallocs =
+            |live: &Live| live.blocks != 0 && self.stacks[live.stack as usize].heap == Some(Heap::Malloc);
+        (0..).zip(&self.live).filter(move |(_, live)| is_mallocs(live)).map(|(slot, live)| Block {
+            slot,
+            size_bytes: live.size_bytes,
+            bytes: live.bytes,
+        })
+    }
+
+    pub fn has_named_heaps(&self) -> bool {
+        !self.heap_names.is_empty()
     }
 
     /// The counts of samples. The other fields are left empty.
     pub fn health(&self) -> Health {
-        let mut health =
-            Health { overflow_samples: self.stacks[OVERFLOW as usize].samples, ..Health::default() };
-        health.daemon_kills = self.journal.as_ref().map_or(0, |journal| journal.get(Note::Kills));
-        for stack in &self.stacks {
+        let mut health = Health {
+            overflow_samples: self.stacks[OVERFLOW as usize].samples,
+            dropped_mappings: self.mappings.dropped,
+            daemon_kills: self.journal.as_ref().map_or(0, |journal| journal.get(Note::Kills)),
+            ..Health::default()
+        };
+        for stack in self.sampled_stacks() {
             health.samples += stack.samples;
             match stack.end {
                 StackEnd::Root => {}
@@ -252,21 +331,13 @@ impl Books {
         health
     }
 
-    pub fn sheet(&self) -> Sheet {
-        let used = self.stacks.iter().filter(|stack| stack.samples > 0);
-        Sheet {
-            modules: self.modules.values().cloned().collect(),
-            places: self.places.iter().copied().collect(),
-            samples: used
-                .map(|stack| Sample { frames: stack.places.clone(), totals: stack.totals() })
-                .collect(),
-        }
+    fn sampled_stacks(&self) -> impl Iterator<Item = &Stack> {
+        self.stacks.iter().filter(|stack| stack.class() == 0)
     }
 
-    fn push_stack(&mut self, places: impl Iterator<Item = Place>, end: StackEnd) {
+    fn push_stack(&mut self, places: impl Iterator<Item = Place>, heap: Option<Heap>, end: StackEnd) {
         let places = places.map(|place| self.places.insert_full(place).0 as u32).collect();
-        let (allocated, freed) = Default::default();
-        self.stacks.push(Stack { places, end, samples: 0, allocated, freed, carry: 0.5 });
+        self.stacks.push(Stack::new(places, heap, end));
     }
 
     fn make_room(&mut self, slot: usize) -> Result<(), Fault> {
@@ -289,20 +360,6 @@ impl Books {
 
     fn copies(&self) -> u64 {
         1 + u64::from(self.journal.is_some())
-    }
-}
-
-impl Stack {
-    fn totals(&self) -> Totals {
-        let ([blocks, bytes], [freed_blocks, freed_bytes]) = (self.allocated.variances, self.freed.variances);
-        let [a, b, c, d] = [blocks, bytes, blocks - freed_blocks, bytes - freed_bytes].map(|it| it as f64);
-        Totals {
-            allocated_bytes: self.allocated.bytes,
-            freed_bytes: self.freed.bytes,
-            allocated_blocks: self.allocated.blocks,
-            freed_blocks: self.freed.blocks,
-            variances: [a * VARIANCE_UNIT, b, c * VARIANCE_UNIT, d],
-        }
     }
 }
 

@@ -63,6 +63,20 @@ impl Feed {
         }
     }
 
+    /// Whether the host has called `exit`.
+    pub fn has_exited(&self) -> bool {
+        match self {
+            Self::Ring(feed) => feed.shared().is_exiting(),
+            Self::Stream(feed) => feed.closing() == Some(Closing::Complete),
+        }
+    }
+
+    /// The slots are out of sight on the socket transport.
+    pub fn address_in(&self, slot: u32) -> Option<u64> {
+        let Self::Ring(feed) = self else { return None };
+        feed.shared().slots().address_in(slot)
+    }
+
     pub fn status(&self) -> Status {
         match self {
             Self::Ring(feed) => feed.status(),

@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 
 use heapd_wire::record::Status;
 use heapd_wire::ring::Reader;
+use heapd_wire::shared::Shared;
 
 use super::{Closing, Memory};
 use crate::accounts::Charge;
@@ -42,6 +43,10 @@ impl RingFeed {
         memory.shared().slots().defer_collected();
         let reader = memory.shared().ring().map(Reader::resume).unwrap_or_default();
         Self { reader, is_resuming: true, ..Self::new(memory, touched_bytes) }
+    }
+
+    pub fn shared(&self) -> Shared<'_> {
+        self.memory.shared()
     }
 
     pub fn descriptor(&self) -> BorrowedFd<'_> {

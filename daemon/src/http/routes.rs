@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use heapd_profile::{Measure, Process, perfetto, pprof, text};
-use heapd_protos::control::Entry;
+use heapd_protos::control::{Entry, Survey};
 use hyper::http::uri::Authority;
 use hyper::{StatusCode, Uri};
 use serde_json::json;
@@ -15,12 +15,11 @@ use crate::door::Door;
 use crate::peer::Peer;
 
 pub const MAX_DELTA: Duration = Duration::from_secs(3600);
-const PATHS: &str =
-    "/targets, /metrics, /pid/PID/metrics, /pid/PID/debug/pprof/heap or /pid/PID/debug/pprof/allocs";
+const PATHS: &str = "/targets, /metrics, /pid/PID/metrics, /pid/PID/trace, /pid/PID/debug/pprof/heap or /pid/PID/debug/pprof/allocs";
 
 pub async fn route(door: Arc<Door>, uri: &Uri, host: Authority) -> Result<Response, Failure> {
-    let not_found = || (StatusCode::NOT_FOUND, format!("there is no such page; try {PATHS}"));
-    let pid = |text: &str| text.parse::<u32>().map_err(|_| not_found());
+    let no_page = || not_found(format!("there is no such page; try {PATHS}"));
+    let pid = |text: &str| text.parse::<u32>().map_err(|_| no_page());
     match uri.path().split('/').filter(|part| !part.is_empty()).collect::<Vec<_>>()[..] {
         ["targets"] => Ok(targets(&running(door, None).await?, &host)),
         ["metrics"] => {
@@ -41,7 +40,11 @@ pub async fn route(door: Arc<Door>, uri: &Uri, host: Authority) -> Result<Respon
         ["pid", number, "debug", "pprof", "allocs"] => {
             profile(door, pid(number)?, Measure::AllocSpace, delta(uri)?).await
         }
-        _ => Err(not_found()),
+        ["pid", number, "trace"] => {
+            let trace = find(&door, pid(number)?).await?.trace(door.registry.clone(), Survey::IfCheap).await;
+            Ok(respond(&[("content-type", "application/octet-stream")], trace.map_err(not_found)?))
+        }
+        _ => Err(no_page()),
     }
 }
 
@@ -109,22 +112,21 @@ async fn profile(
     opening: Measure,
     delta: Option<Duration>,
 ) -> Result<Response, Failure> {
-    let not_found = |reason| (StatusCode::NOT_FOUND, reason);
-    let registry = door.registry.clone();
-    let found = blocking(move || {
-        door.review();
-        catalog::newest(&door.registry, &Peer::root(), pid)
-    });
-    let process: Process = match (found.await?.map_err(not_found)?, delta) {
+    let heaps: Vec<Process> = match (find(&door, pid).await?, delta) {
         (Found::Recording(recording), delta) => {
             let snapshot =
-                async || catalog::with_snapshot(recording.clone(), |process| process).await.map_err(failed);
+                async || catalog::with_snapshot(recording.clone(), |heaps| heaps).await.map_err(failed);
             let first = snapshot().await?;
             match delta {
                 Some(delta) => {
                     tokio::time::sleep(delta).await;
                     let second = snapshot().await?;
-                    blocking(move || second.since(&first)).await?
+                    let since =
+                        move |heap: Process| match first.iter().find(|earlier| earlier.heap == heap.heap) {
+                            Some(earlier) => heap.since(earlier),
+                            None => heap,
+                        };
+                    blocking(move || second.into_iter().map(since).collect()).await?
                 }
                 None => first,
             }
@@ -135,20 +137,32 @@ async fn profile(
             )));
         }
         (found, None) => {
-            let trace = found.trace(registry).await.map_err(not_found)?;
-            blocking(move || perfetto::read(&trace)).await?.map_err(failed)?.remove(0)
+            let trace = found.trace(door.registry.clone(), Survey::Never).await.map_err(not_found)?;
+            blocking(move || perfetto::read(&trace)).await?.map_err(failed)?
         }
     };
     let mut body = Vec::new();
-    let body = blocking(move || pprof::write(&[process], opening, &mut body).map(|()| body))
-        .await?
-        .map_err(failed)?;
+    let body =
+        blocking(move || pprof::write(&heaps, opening, &mut body).map(|()| body)).await?.map_err(failed)?;
     let file = if opening == Measure::InuseSpace {
         "attachment; filename=\"heap\""
     } else {
         "attachment; filename=\"allocs\""
     };
     Ok(respond(&[("content-type", "application/octet-stream"), ("content-disposition", file)], body))
+}
+
+async fn find(door: &Arc<Door>, pid: u32) -> Result<Found, Failure> {
+    let door = door.clone();
+    let found = blocking(move || {
+        door.review();
+        catalog::newest(&door.registry, &Peer::root(), pid)
+    });
+    found.await?.map_err(not_found)
+}
+
+fn not_found(reason: String) -> Failure {
+    (StatusCode::NOT_FOUND, reason)
 }
 
 async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> Result<T, Failure> {

@@ -1,7 +1,9 @@
 //! One process image, from its hello to its last profile.
 
+mod observe;
 mod origin;
 mod restart;
+mod timeline;
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
@@ -9,7 +11,9 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use heapd_profile::health::{Coverage, Health, State};
-use heapd_profile::{Clock, Process, Totals};
+use heapd_profile::text::bytes;
+use heapd_profile::{Clock, MAPPED_HEAP, Process, Totals};
+use heapd_protos::chronicle::{Chronicle, Event};
 use heapd_protos::control::Entry;
 use heapd_wire::hello::Hello;
 use heapd_wire::record::Status;
@@ -17,11 +21,12 @@ use parking_lot::Mutex;
 
 pub use origin::Origin;
 
+use self::observe::Observations;
 use crate::accounts::Charge;
-use crate::books::{Books, Fault};
+use crate::books::{Books, Fault, Page};
 use crate::clock;
 use crate::feed::{Closing, Feed};
-use crate::peer::{Connection, PF_EXITING, Peer};
+use crate::peer::{Connection, Peer};
 use crate::symbols::{Helpers, Names, Worker};
 
 /// How long after its socket closes a living process may still turn out to have called exec.
@@ -51,6 +56,7 @@ struct Ledger {
     end: Option<End>,
     /// How many modules the worker has been asked to open.
     pinned_modules: usize,
+    seen: Observations,
 }
 
 #[derive(Clone, Copy)]
@@ -58,11 +64,26 @@ struct End {
     state: State,
     time: Clock,
     status: Status,
+    /// The host called `exit`.
+    has_exited: bool,
 }
 
 impl Recording {
     pub fn new(id: u64, origin: Origin, books: Books, feed: Feed, worker: Worker, seat: Charge) -> Arc<Self> {
         let Origin { peer, hello, is_attached, began_monotonic_ns } = origin;
+        let (mut seen, detail) =
+            (Observations::default(), format!("one sample per {}", bytes(hello.interval_bytes)));
+        seen.timeline.note(
+            0,
+            if hello.forked {
+                "fork"
+            } else if is_attached {
+                "attach"
+            } else {
+                "start"
+            },
+            detail,
+        );
         Arc::new(Self {
             id,
             names: Names::new(id, peer.clone(), &hello),
@@ -72,7 +93,7 @@ impl Recording {
             is_attached,
             began_monotonic_ns,
             is_kept: AtomicBool::new(false),
-            ledger: Mutex::new(Ledger { books, feed: Some(feed), end: None, pinned_modules: 0 }),
+            ledger: Mutex::new(Ledger { books, feed: Some(feed), end: None, pinned_modules: 0, seen }),
             replaced: AtomicBool::new(false),
             succeeded: AtomicBool::new(false),
             _seat: seat,
@@ -94,6 +115,10 @@ impl Recording {
     /// As far as it is booked.
     pub fn live_bytes(&self) -> u64 {
         self.ledger.lock().books.live_bytes()
+    }
+
+    pub fn has_mappings(&self) -> bool {
+        self.ledger.lock().books.mapped_bytes() > 0 && !self.replaced.load(Relaxed)
     }
 
     /// The socket that its records come over, if they do.
@@ -177,31 +202,59 @@ impl Recording {
         }
     }
 
-    /// Everything that the host reported before this call, with symbols. Runs on the worker.
-    pub fn snapshot(self: &Arc<Self>, helpers: &mut Helpers) -> Process {
+    /// Everything that the host reported before this call, with symbols: one for each heap, and malloc's
+    /// first. Runs on the worker.
+    pub fn snapshot(self: &Arc<Self>, helpers: &mut Helpers) -> Vec<Process> {
         let mut ledger = self.ledger.lock();
         self.feed_books(&mut ledger, Feed::catch_up);
-        let (mut sheet, (mut health, time)) = (ledger.books.sheet(), self.health(&ledger));
+        let (mut health, time) = self.health(&ledger);
+        let (duration_ns, survey) =
+            (time.monotonic_ns - self.began_monotonic_ns, ledger.seen.survey.clone().unwrap_or_default());
+        let (sheet, observed) =
+            (ledger.books.sheet(duration_ns), self.chronicle(&mut ledger, health.state(), duration_ns));
+        let has_named_heaps = ledger.books.has_named_heaps();
         drop(ledger);
 
         let (modules, frames) = self.names.resolve(&sheet, helpers);
-        health.static_allocator = self.names.static_allocator();
-        sheet.samples.iter_mut().for_each(|sample| sample.totals = as_of(health.state(), sample.totals));
-        Process {
-            recording: self.id,
-            pid: self.pid(),
-            // In another pid namespace, its number for its parent means nothing here.
-            ppid: if self.hello.pid == self.pid() { self.hello.ppid } else { 0 },
-            uid: self.uid(),
-            cmdline: self.cmdline(),
-            heap: String::new(),
-            time,
-            duration_ns: time.monotonic_ns - self.began_monotonic_ns,
-            health,
-            modules,
-            frames,
-            samples: sheet.samples,
+        if !has_named_heaps {
+            health.static_allocator = self.names.static_allocator();
         }
+        let mut pages = sheet.into_pages(&survey.by_stack);
+        add_observations(&mut pages, observed);
+        let process = |Page { heap, sample_count, mut samples, chronicle }| {
+            samples.iter_mut().for_each(|sample| sample.totals = as_of(health.state(), sample.totals));
+            let Health { state, coverage, dropped_mappings, .. } = health;
+            let exact = Health {
+                state,
+                coverage,
+                dropped_mappings,
+                interval_bytes: 1,
+                samples: sample_count,
+                ..Health::default()
+            };
+            Process {
+                recording: self.id,
+                pid: self.pid(),
+                // In another pid namespace, its number for its parent means nothing here.
+                ppid: if self.hello.pid == self.pid() { self.hello.ppid } else { 0 },
+                uid: self.uid(),
+                cmdline: self.cmdline(),
+                health: if heap == MAPPED_HEAP {
+                    exact
+                } else {
+                    Health { dropped_mappings: 0, ..health.clone() }
+                },
+                heap,
+                time,
+                duration_ns,
+                modules: modules.clone(),
+                frames: frames.clone(),
+                samples,
+                chronicle: Some(Arc::new(chronicle)),
+                is_peak: false,
+            }
+        };
+        pages.into_iter().map(process).collect()
     }
 
     /// Lets go of the modules' files. Runs on the worker.
@@ -214,6 +267,7 @@ impl Recording {
         ledger: &mut Ledger,
         action: impl FnOnce(&mut Feed, &mut Books) -> Result<T, Fault>,
     ) -> Option<T> {
+        ledger.books.set_clock(clock::monotonic_ns());
         let result = action(ledger.feed.as_mut()?, &mut ledger.books);
         for module in ledger.books.modules_after(ledger.pinned_modules) {
             let (recording, module) = (self.clone(), module.clone());
@@ -228,7 +282,7 @@ impl Recording {
     }
 
     fn health(&self, ledger: &Ledger) -> (Health, Clock) {
-        let End { state, time, status } = ledger.end.unwrap_or_else(|| ledger.now(State::Running));
+        let End { state, time, status, .. } = ledger.end.unwrap_or_else(|| ledger.now(State::Running));
         let is_replaced = self.replaced.load(Relaxed) && matches!(state, State::Ended | State::Disconnected);
         let coverage = match self.hello {
             Hello { forked: true, .. } => Coverage::FromFork,
@@ -236,6 +290,8 @@ impl Recording {
             Hello { from_start: true, .. } => Coverage::FromStart,
             _ => Coverage::Late,
         };
+        // A program that reports a heap of its own has dealt with its allocator.
+        let (counts, is_blind) = (ledger.books.health(), !ledger.books.has_named_heaps());
         let health = Health {
             state: if is_replaced { State::Replaced } else { state }.into(),
             coverage: coverage.into(),
@@ -246,9 +302,14 @@ impl Recording {
             unseen_forks: status.losses.unseen_forks,
             behind: status.setbacks > status.settled,
             bad_setting: self.hello.bad_setting,
-            rival_module: String::from_utf8_lossy(&self.hello.rival).into(),
-            static_allocator: self.names.static_allocator(),
-            ..ledger.books.health()
+            dropped_mappings: counts.dropped_mappings.saturating_add(status.losses.dropped_mappings),
+            rival_module: if is_blind {
+                String::from_utf8_lossy(&self.hello.rival).into()
+            } else {
+                String::new()
+            },
+            static_allocator: if is_blind { self.names.static_allocator() } else { String::new() },
+            ..counts
         };
         (health, time)
     }
@@ -258,20 +319,40 @@ impl Recording {
     }
 
     fn is_process_alive(&self) -> bool {
-        let stat = procfs::process::Process::new(self.peer.pid as i32).and_then(|process| process.stat());
-        stat.is_ok_and(|stat| stat.starttime == self.hello.start_ticks && stat.flags & PF_EXITING == 0)
+        self.process().is_some()
     }
 }
 
 impl Ledger {
     fn now(&self, state: State) -> End {
-        End { state, time: clock::now(), status: self.feed.as_ref().map(Feed::status).unwrap_or_default() }
+        let (status, has_exited) =
+            self.feed.as_ref().map(|feed| (feed.status(), feed.has_exited())).unwrap_or_default();
+        End { state, time: clock::now(), status, has_exited }
     }
 
     fn end(&mut self, state: State) {
         self.end = self.end.or(Some(self.now(state)));
         self.feed = None;
     }
+}
+
+/// The first page is malloc's. The peak goes into its timeline too, which may have missed it.
+fn add_observations(pages: &mut [Page], mut observed: Chronicle) {
+    let sampled = pages.iter().filter(|page| page.heap != MAPPED_HEAP).flat_map(|page| &page.samples);
+    let peak_bytes = sampled
+        .filter_map(|sample| sample.story.as_ref()?.peak)
+        .fold(0, |sum, peak| peak.bytes.saturating_add(sum));
+    let chronicle = &mut pages[0].chronicle;
+    let (time_ns, points) = (chronicle.peak_ns, &mut observed.timeline);
+    if peak_bytes > 0 {
+        let index = points.partition_point(|point| point.time_ns < time_ns);
+        let before = points[..index].last().copied().unwrap_or_default();
+        points.insert(index, heapd_protos::chronicle::Point { time_ns, live_bytes: peak_bytes, ..before });
+        let index = observed.events.partition_point(|event| event.time_ns < time_ns).max(1);
+        observed.events.insert(index, Event { time_ns, name: "peak".into(), detail: bytes(peak_bytes) });
+    }
+    (chronicle.timeline, chronicle.events, chronicle.residence) =
+        (observed.timeline, observed.events, observed.residence);
 }
 
 /// An exec frees everything.

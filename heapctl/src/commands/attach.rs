@@ -115,7 +115,7 @@ fn record(daemon: &Daemon, duration: Option<Duration>, endings: &Signals) -> boo
     while let Some(pid) = daemon.pids().into_iter().find(|pid| !tried.contains(pid)) {
         tried.push(pid);
         if let Err(error) = attach::detach(pid)
-            && daemon.pids().contains(&pid)
+            && (error.is_unfinished() || daemon.pids().contains(&pid))
         {
             crate::complain(
                 "heapctl",

@@ -2,14 +2,14 @@ use std::io::{self, Write};
 use std::process::ExitCode;
 
 use anyhow::{Result, bail};
-use heapd_profile::stacks::Amount;
+use heapd_profile::stacks::{Amount, Stacks};
 use heapd_profile::text::printable;
 use heapd_profile::top::{self, Grouping};
 use heapd_profile::{Estimate, Measure, health};
 
 use crate::arguments;
 use crate::input::Source;
-use crate::question::{self, Answer, Question, SOURCE_HELP};
+use crate::question::{self, Answer, Blocks, Question, SOURCE_HELP, Wanted};
 use crate::views::terminal::{self, ALARM, FAINT, Table};
 use crate::views::words;
 
@@ -33,6 +33,9 @@ pub struct Check {
     /// The most that may have been allocated
     #[arg(long, value_name = "SIZE", value_parser = arguments::size)]
     max_allocated: Option<u64>,
+    /// The most that may have been live at once, in any one process
+    #[arg(long, value_name = "SIZE", value_parser = arguments::size)]
+    max_peak: Option<u64>,
     /// How much more may be live than in the base, such as 10MiB or 5%
     #[arg(long, value_name = "SIZE", value_parser = growth, requires = "base")]
     max_growth: Option<Growth>,
@@ -59,7 +62,8 @@ fn growth(text: &str) -> Result<Growth, &'static str> {
         .ok_or("write a size or a percentage, such as 10MiB or 5%")
 }
 
-struct Limit {
+struct Limit<'a> {
+    stacks: &'a Stacks,
     name: &'static str,
     measure: Measure,
     is_growth: bool,
@@ -68,22 +72,26 @@ struct Limit {
 
 impl Check {
     pub fn run(self) -> Result<ExitCode> {
-        if self.max_live.or(self.max_allocated).is_none() && self.max_growth.is_none() {
-            bail!("no limit was given; add --max-live, --max-allocated, or --max-growth and --base");
+        if self.max_live.or(self.max_allocated).or(self.max_peak).is_none() && self.max_growth.is_none() {
+            bail!(
+                "no limit was given; add --max-live, --max-allocated, --max-peak, or --max-growth and --base"
+            );
         }
         let needs_live = self.max_live.is_some() || self.max_growth.is_some();
-        let measure = needs_live.then_some(Measure::InuseSpace);
+        let wanted = Wanted { measure: needs_live.then_some(Measure::InuseSpace), blocks: Blocks::All };
         let (is_within, is_partial) =
-            self.question.ask((&self.source, self.base.as_ref()), measure, |answer| {
-                let limits = self.limits(answer);
+            self.question.ask((&self.source, self.base.as_ref()), wanted, |answer| {
+                let peaks =
+                    self.max_peak.map(|_| Blocks::AtPeak.of(answer.profile.processes.clone())).transpose()?;
+                let peak = Stacks::new(&peaks.unwrap_or_default(), &[], &answer.filter);
+                let limits = self.limits(answer, &peak);
                 limits
                     .iter()
                     .try_for_each(|limit| question::require(&answer.profile, &self.source, limit.measure))?;
                 // The verdict stands even if nobody reads it.
                 let _ = print(answer, &limits);
-                let is_within = limits
-                    .iter()
-                    .all(|limit| limit.figure(answer, &answer.stacks.shown).value <= limit.bytes);
+                let is_within =
+                    limits.iter().all(|limit| limit.figure(&limit.stacks.shown).value <= limit.bytes);
                 Ok((
                     is_within,
                     answer.profile.processes.iter().any(|process| health::is_partial(&process.health)),
@@ -97,7 +105,7 @@ impl Check {
         Ok(if is_within { ExitCode::SUCCESS } else { BEYOND_LIMITS.into() })
     }
 
-    fn limits(&self, answer: &Answer) -> Vec<Limit> {
+    fn limits<'a>(&self, answer: &'a Answer, peak: &'a Stacks) -> Vec<Limit<'a>> {
         let growth = self.max_growth.map(|growth| match growth {
             Growth::Bytes(bytes) => bytes,
             Growth::Percent(percent) => {
@@ -107,19 +115,26 @@ impl Check {
         let limits = [
             ("live", Measure::InuseSpace, false, self.max_live),
             ("allocated", Measure::AllocSpace, false, self.max_allocated),
+            ("peak", Measure::InuseSpace, false, self.max_peak),
             ("growth", Measure::InuseSpace, true, growth),
         ];
         let limit = |(name, measure, is_growth, bytes): (_, _, _, Option<u64>)| {
-            Some(Limit { name, measure, is_growth, bytes: bytes?.try_into().unwrap_or(i64::MAX) })
+            Some(Limit {
+                stacks: if name == "peak" { peak } else { &answer.stacks },
+                name,
+                measure,
+                is_growth,
+                bytes: bytes?.try_into().unwrap_or(i64::MAX),
+            })
         };
         limits.into_iter().filter_map(limit).collect()
     }
 }
 
-impl Limit {
-    fn figure(&self, answer: &Answer, amount: &Amount) -> Estimate {
+impl Limit<'_> {
+    fn figure(&self, amount: &Amount) -> Estimate {
         if self.is_growth {
-            answer.stacks.estimate(amount, self.measure)
+            self.stacks.estimate(amount, self.measure)
         } else {
             amount.now.estimate(self.measure)
         }
@@ -127,10 +142,10 @@ impl Limit {
 }
 
 fn print(answer: &Answer, limits: &[Limit]) -> io::Result<()> {
-    let (mut out, stacks) = (terminal::stdout(), &answer.stacks);
+    let (mut out, stacks) = (terminal::stdout(), limits[0].stacks);
     writeln!(out, "{}: {}", answer.provenance.who(), answer.provenance.basis())?;
     for limit in limits {
-        let (figure, Limit { name, measure, .. }) = (limit.figure(answer, &stacks.shown), limit);
+        let (figure, Limit { name, measure, .. }) = (limit.figure(&limit.stacks.shown), limit);
         let (shown, most) = (words::estimate(figure, *measure), measure.show(limit.bytes));
         match figure.value - limit.bytes.min(1 << 62) {
             ..=0 => writeln!(out, "ok    {name}: {shown}, within {most}")?,
@@ -147,7 +162,7 @@ fn print(answer: &Answer, limits: &[Limit]) -> io::Result<()> {
             )?;
         }
         if figure.value > limit.bytes {
-            offenders(answer, limit).print(&mut out)?;
+            offenders(limit).print(&mut out)?;
         }
     }
     for (pattern, amount) in answer.filter.suppressions.patterns().iter().zip(&stacks.suppressed) {
@@ -160,15 +175,15 @@ fn print(answer: &Answer, limits: &[Limit]) -> io::Result<()> {
     out.flush()
 }
 
-fn offenders(answer: &Answer, limit: &Limit) -> Table {
-    let mut rows = top::unsorted(&answer.stacks, Grouping::Stack, limit.measure);
-    let size = |row: &top::Row| limit.figure(answer, &row.charge.flat).value;
+fn offenders(limit: &Limit) -> Table {
+    let mut rows = top::unsorted(limit.stacks, Grouping::Stack, limit.measure);
+    let size = |row: &top::Row| limit.figure(&row.charge.flat).value;
     rows.retain(|row| size(row) > 0);
     rows.sort_by_key(|row| -size(row));
     let mut table = Table::default();
     for row in rows.iter().take(NAMED_STACKS) {
         let figures = vec![format!("{:>16}", limit.measure.show(size(row)))];
-        table.add_stack(figures, words::frames(&answer.stacks, row.sites));
+        table.add_stack(figures, words::frames(limit.stacks.lines(row.sites)));
     }
     if let Some(more @ 1..) = rows.len().checked_sub(NAMED_STACKS) {
         table.add(vec![String::new()], format!("and {more} smaller; `heapctl top --by stack` lists them"));

@@ -33,7 +33,11 @@ pub struct Convert {
 impl Convert {
     pub fn run(self) -> Result<()> {
         let mut symbols = self.input.symbols(&self.source);
-        let profile = self.input.load(&self.source, &mut symbols)?;
+        let mut profile = self.input.load(&self.source, &mut symbols)?;
+        if self.input.heap.is_some() {
+            self.input.split_off_other_heaps(&mut profile.processes)?;
+        }
+        profile.processes = self.profile.unwrap_or_default().apply(profile.processes)?;
         let opening = self.profile.map_or(profile.default_measure, Measure::from);
         let format = Format::of(&self.output).unwrap_or(Format::Pprof);
         let closing = if output::is_directory(&self.output) {

@@ -26,6 +26,6 @@ pub struct Diff {
 impl Diff {
     pub fn run(self) -> Result<()> {
         let sources = (&self.after, Some(&self.before));
-        self.question.ask(sources, self.figures.measure(), |answer| self.ranking.print(answer, Order::Growth))
+        self.question.ask(sources, self.figures.wanted(), |answer| self.ranking.print(answer, Order::Growth))
     }
 }

@@ -3,6 +3,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use heapd_profile::perfetto;
+use heapd_protos::control::Survey;
 
 use crate::arguments::Profile;
 use crate::client::Client;
@@ -26,7 +27,10 @@ pub struct Dump {
 
 impl Dump {
     pub fn run(self) -> Result<()> {
-        self.destination.save(&progress::show("Reading symbols", None, |_| self.client.dump(self.pid))?, None)
+        self.destination.save(
+            &progress::show("Reading symbols", None, |_| self.client.dump(self.pid, Survey::IfCheap))?,
+            None,
+        )
     }
 }
 
@@ -35,7 +39,7 @@ pub struct Destination {
     /// A Perfetto trace, or pprof if it ends in .pb.gz; - is stdout [default: NAME.PID.pftrace]
     #[arg(short, long, value_name = "FILE")]
     output: Option<PathBuf>,
-    /// What pprof opens on
+    /// What pprof opens on; peak is all that the file then holds
     #[arg(long, value_enum, default_value_t)]
     profile: Profile,
     #[command(flatten)]
@@ -49,14 +53,15 @@ impl Destination {
         let mut symbols = Symbols::new(&self.debug_dirs, 0);
         symbols.complete_visibly(&mut processes);
         symbols.failures().iter().try_for_each(|failure| writeln!(io::stderr(), "{failure}"))?;
+        let (summary, processes) = (Summary::of(&processes), self.profile.apply(processes)?);
         let process = &processes[0];
         let path = self.output.or(stem.map(|stem| format!("{stem}.pftrace").into()));
         let path = path.unwrap_or_else(|| Format::Perfetto.file_name(process.name(), process.pid));
         let format = Format::of(&path).unwrap_or(Format::Perfetto);
         output::save(&path, |draft| match format {
-            Format::Perfetto if !symbols.has_added => draft.write_all(trace),
+            Format::Perfetto if !symbols.has_added && !process.is_peak => draft.write_all(trace),
             _ => format.write(&processes, self.profile.into(), draft),
         })?;
-        Ok(writeln!(io::stderr(), "{}{}", Summary::of(process), format.announce(&path))?)
+        Ok(writeln!(io::stderr(), "{summary}{}", format.announce(&path))?)
     }
 }

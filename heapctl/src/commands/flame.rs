@@ -1,6 +1,6 @@
 use std::path::PathBuf;
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 
 use crate::input::Source;
 use crate::output;
@@ -35,14 +35,14 @@ impl Flame {
     pub fn run(self) -> Result<()> {
         let path = self.output.unwrap_or(if self.folded { "-" } else { "flame.svg" }.into());
         let is_folded = self.folded || path.extension().is_some_and(|it| it == "folded" || it == "txt");
+        if path.extension().is_some_and(|it| ["png", "jpg", "pdf", "html"].iter().any(|other| it == *other)) {
+            bail!("a flame graph is SVG or folded text; end -o in .svg, or use `heapctl report` for a page");
+        }
         self.base.iter().chain([&self.source]).try_for_each(|source| source.spare(&path))?;
-        self.question.ask(
-            (&self.source, self.base.as_ref()),
-            self.figures.measure(),
-            |answer| match is_folded {
-                true => output::save(&path, |draft| flame::folded(draft, answer)),
-                false => output::save_page(&path, &flame::svg(answer).0),
-            },
-        )
+        self.question.ask((&self.source, self.base.as_ref()), self.figures.wanted(), |answer| match is_folded
+        {
+            true => output::save(&path, |draft| flame::folded(draft, answer)),
+            false => output::save_page(&path, &flame::svg(answer).0),
+        })
     }
 }

@@ -8,9 +8,11 @@ mod diff;
 mod disasm;
 mod dump;
 mod flame;
+mod leaks;
 mod list;
 mod ps;
 mod report;
+mod rss;
 mod run;
 mod saved;
 mod top;
@@ -44,6 +46,8 @@ enum Command {
     Dump(dump::Dump),
     Saved(saved::Saved),
     Top(top::Top),
+    Leaks(leaks::Leaks),
+    Rss(rss::Rss),
     List(list::List),
     Disasm(disasm::Disasm),
     Weblist(weblist::Weblist),
@@ -66,6 +70,8 @@ impl Heapctl {
             Command::Detach(detach) => return detach.run(),
             Command::Check(check) => return check.run(),
             Command::Top(top) => top.run()?,
+            Command::Leaks(leaks) => leaks.run()?,
+            Command::Rss(rss) => rss.run()?,
             Command::List(list) => list.run()?,
             Command::Disasm(disasm) => disasm.run()?,
             Command::Weblist(weblist) => weblist.run()?,

@@ -1,6 +1,7 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
+use heapd_protos::control::Survey;
 
 use crate::input::Source;
 use crate::input::sources::SourcePaths;
@@ -31,10 +32,11 @@ pub struct Report {
 }
 
 impl Report {
-    pub fn run(self) -> Result<()> {
+    pub fn run(mut self) -> Result<()> {
+        self.question.input.survey = Survey::IfCheap;
         self.source.spare(&self.output)?;
         let source_paths = (!self.no_source).then_some(&self.source_paths);
-        self.question.ask((&self.source, None), self.figures.measure(), |answer| {
+        self.question.ask((&self.source, None), self.figures.wanted(), |answer| {
             output::save_page(&self.output, &report::page(answer, source_paths))
         })
     }

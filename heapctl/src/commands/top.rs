@@ -1,8 +1,9 @@
 use anyhow::Result;
+use heapd_profile::Measure;
 use heapd_profile::top::Order;
 
 use crate::input::Source;
-use crate::question::{Figures, Question, SOURCE_HELP};
+use crate::question::{Blocks, Figures, Question, SOURCE_HELP, Wanted};
 use crate::views::ranking::Ranking;
 
 /// Rank functions, lines, modules or stacks by the memory that they hold
@@ -13,6 +14,7 @@ Examples:
   heapctl top app.pftrace
   heapctl top 4242 --by line -n 5
   heapctl top app.pb.gz --profile allocs --cum --focus '^parse'
+  heapctl top app.pftrace --profile peak
   heapctl top new.pftrace --base old.pftrace --json")]
 pub struct Top {
     #[arg(help = SOURCE_HELP)]
@@ -23,6 +25,9 @@ pub struct Top {
     /// Sort by cum, not by flat
     #[arg(long, alias = "cumulative")]
     cum: bool,
+    /// Count only blocks that were freed within 10 ms, and by default their number
+    #[arg(long)]
+    temporary: bool,
     #[command(flatten)]
     ranking: Ranking,
     #[command(flatten)]
@@ -35,6 +40,15 @@ impl Top {
     pub fn run(self) -> Result<()> {
         let order = if self.cum { Order::Cumulative } else { Order::Flat };
         let sources = (&self.source, self.base.as_ref());
-        self.question.ask(sources, self.figures.measure(), |answer| self.ranking.print(answer, order))
+        let mut wanted = self.figures.wanted();
+        if self.temporary {
+            let measure = if wanted.measure.is_some_and(Measure::is_bytes) {
+                Measure::AllocSpace
+            } else {
+                Measure::AllocObjects
+            };
+            wanted = Wanted { measure: Some(measure), blocks: Blocks::Temporary };
+        }
+        self.question.ask(sources, wanted, |answer| self.ranking.print(answer, order))
     }
 }

@@ -14,6 +14,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, anyhow, bail};
 use heapd_profile::input::{self, MAX_BYTES, ReadError};
 use heapd_profile::{Process, Profile};
+use heapd_protos::control::Survey;
 use indexmap::IndexSet;
 
 pub use symbols::{DebugDirs, Symbols};
@@ -72,6 +73,11 @@ pub struct Input {
     /// Take only this process of those in a file
     #[arg(long)]
     pid: Option<u32>,
+    /// Take only this heap: malloc, mmap, or one that the program has named [default: all but mmap]
+    #[arg(long, value_name = "NAME")]
+    pub heap: Option<String>,
+    #[arg(skip)]
+    pub survey: Survey,
     #[command(flatten)]
     debug_dirs: DebugDirs,
     /// A file with the bearer token for a URL
@@ -97,6 +103,7 @@ impl Input {
     pub fn load_base(&self, source: &Source) -> Result<Profile> {
         let mut profile = progress::show("Reading the base", None, |_| self.read(source))?;
         let _ = self.select(&mut profile.processes, source);
+        let _ = self.split_off_other_heaps(&mut profile.processes);
         self.symbols(source).complete_visibly(&mut profile.processes);
         Ok(profile)
     }
@@ -105,13 +112,35 @@ impl Input {
     pub fn load_quietly(&self, source: &Source, symbols: &mut Symbols) -> Result<Profile> {
         let mut profile = self.read(source)?;
         self.select(&mut profile.processes, source)?;
+        self.split_off_other_heaps(&mut profile.processes)?;
         profile.processes.iter_mut().for_each(|process| symbols.complete(process));
         Ok(profile)
     }
 
+    /// It is an error if none is left, but they are split off even then.
+    pub fn split_off_other_heaps(&self, processes: &mut Vec<Process>) -> Result<Vec<Process>> {
+        let has_sampled = processes.iter().any(|process| !process.is_mapped());
+        let is_other = |it: &mut Process| {
+            self.heap.as_ref().map_or(it.is_mapped() && has_sampled, |heap| heap != it.heap_name())
+        };
+        let others: Vec<Process> = processes.extract_if(.., is_other).collect();
+        if processes.is_empty() {
+            let names: Vec<&str> = IndexSet::<&str>::from_iter(others.iter().map(Process::heap_name))
+                .into_iter()
+                .take(MAX_LISTED)
+                .collect();
+            bail!(
+                "the profile has no heap {}; choose one that it has: {}",
+                self.heap.as_deref().unwrap_or_default(),
+                names.join(", ")
+            );
+        }
+        Ok(others)
+    }
+
     fn read(&self, source: &Source) -> Result<Profile> {
         let bytes = match source {
-            Source::Pid(pid) => Ok(self.client.dump(*pid)?),
+            Source::Pid(pid) => Ok(self.client.dump(*pid, self.survey)?),
             Source::Url(url) => http::profile(url, self.token_file.as_deref()),
             Source::File(path) if path.as_os_str() == "-" => read_limited(io::stdin()),
             Source::File(path) => match File::open(path) {

@@ -52,7 +52,7 @@ impl Choice {
         &self,
         present: impl FnOnce(&Answer, &mut Annotator, Vec<Function>) -> Result<()>,
     ) -> Result<()> {
-        self.question.ask((&self.source, None), self.figures.measure(), |answer| {
+        self.question.ask((&self.source, None), self.figures.wanted(), |answer| {
             let (pattern, measures) = (&self.pattern, [answer.measure]);
             // `Cart::add(int)`, as `top` prints it, is meant as it stands.
             let is_wanted = |site: &Site| {

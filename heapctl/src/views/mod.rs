@@ -5,10 +5,13 @@
 
 pub mod annotate;
 pub mod flame;
+pub mod leaks;
 pub mod listing_html;
 pub mod listing_text;
 mod page;
 pub mod ranking;
 pub mod report;
+pub mod rss;
 pub mod terminal;
+mod timeline;
 pub mod words;

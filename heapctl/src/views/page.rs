@@ -31,3 +31,8 @@ pub fn remarks(answer: &Answer) -> Markup {
         @for note in answer.notes() { p.note { (note) } }
     }
 }
+
+/// JSON for a script to read. Within a script, only `<` can begin something other than text.
+pub fn data(id: &str, value: &serde_json::Value) -> Markup {
+    html! { script id=(id) type="application/json" { (PreEscaped(value.to_string().replace('<', "\\u003c"))) } }
+}

@@ -102,7 +102,7 @@ impl Ranking {
             let (site, style) =
                 (&stacks.sites[sites[0] as usize], if is_noise { FAINT } else { Default::default() });
             match self.by {
-                By::Stack => table.add_stack(figures, words::frames(stacks, sites)),
+                By::Stack => table.add_stack(figures, words::frames(stacks.lines(sites))),
                 By::Module => table.add_styled(figures, printable(stacks.module_name(site)).into(), style),
                 By::Function | By::Line => table.add_styled(figures, words::site(&site.line), style),
             }

@@ -14,13 +14,15 @@ use serde_json::{Value, json};
 
 use super::annotate::{Annotator, Detail};
 use super::flame::SMALL_FRAMES;
-use super::{listing_html, page, words};
+use super::leaks::Diagnosis;
+use super::rss::Breakdown;
+use super::{listing_html, page, timeline, words};
 use crate::input::sources::SourcePaths;
 use crate::question::Answer;
 
 /// Together they keep the page under 10 MB.
 const MAX_DATA_BYTES: usize = 6_000_000;
-const MAX_SOURCE_BYTES: usize = 3_000_000;
+const MAX_SOURCE_BYTES: usize = 2_500_000;
 /// Frames in the flame graph, until they prove too many. A quarter as many functions get a row for their own sake.
 const MAX_NODES: usize = 120_000;
 const MAX_NAME_CHARS: usize = 100;
@@ -43,11 +45,13 @@ pub fn page(answer: &Answer, source_paths: Option<&SourcePaths>) -> String {
     });
     let flame = Flame::new(stacks, &measures);
     let mut attempts = (0..).map(|halvings| data(answer, &measures, &rows, &flame, MAX_NODES >> halvings));
-    let data = attempts.find(|data| data.len() <= MAX_DATA_BYTES).expect("two frames are small");
+    let data = attempts.find(|data| data.0.len() <= MAX_DATA_BYTES).expect("two frames are small");
     let listings = source_paths.map(|paths| listings(answer, &measures, &rows, paths)).unwrap_or_default();
 
     let body = html! {
+        script { (PreEscaped(include_str!("web/page.js"))) }
         (header(answer))
+        (findings(answer))
         section.card {
             div.bar {
                 h2 { "Call tree" }
@@ -62,12 +66,13 @@ pub fn page(answer: &Answer, source_paths: Option<&SourcePaths>) -> String {
             section.card { div.bar { h2 { "Functions" } span #count .note {} } div.scroll { table #functions {} } }
             section #source .card aria-live="polite" {}
         }
+        (timeline::section(answer).unwrap_or_default())
         noscript { p.warning { "The call tree and the table need JavaScript." } }
         (PreEscaped(listings))
         template #no-source {
             p.note { @if source_paths.is_some() { "The report had no room for this function's source; use heapctl list." } @else { "This report was made without source." } }
         }
-        script #data type="application/json" { (PreEscaped(data)) }
+        (data)
         script { (PreEscaped(include_str!("web/report.js"))) }
     };
     page::page(answer, "heap report", include_str!("web/report.css"), body).0
@@ -84,6 +89,7 @@ fn header(answer: &Answer) -> Markup {
         }),
         (seconds > 0)
             .then(|| format!("recorded for {}", humantime::format_duration(Duration::from_secs(seconds)))),
+        first.is_peak.then(|| "as it was at its peak".into()),
         Some(provenance.basis()),
     ];
     html! {
@@ -107,8 +113,18 @@ fn header(answer: &Answer) -> Markup {
     }
 }
 
+fn findings(answer: &Answer) -> Markup {
+    let diagnosis = Diagnosis::of(answer.profile.processes.iter().chain(&answer.other_heaps), &answer.filter);
+    html! {
+        div.halves.findings {
+            @if let Some(diagnosis) = diagnosis { section #leaks .card { h2 { "Leaks" } (diagnosis.as_html()) } }
+            @if let Some(largest) = Breakdown::all(answer).first() { section #rss .card { h2 { "Resident memory" } (largest.as_html()) } }
+        }
+    }
+}
+
 /// `web/report.js` gives its types.
-fn data(answer: &Answer, measures: &[Measure], rows: &[Row], flame: &Flame, max_nodes: usize) -> String {
+fn data(answer: &Answer, measures: &[Measure], rows: &[Row], flame: &Flame, max_nodes: usize) -> Markup {
     let (stacks, nodes) = (&answer.stacks, flame.tree(0.0, max_nodes));
     let drawn: HashSet<u32> = nodes.iter().filter_map(|node| Some(node.site?.function_id)).collect();
     let site_of = |row: &Row| &stacks.sites[row.sites[0] as usize];
@@ -153,8 +169,7 @@ fn data(answer: &Answer, measures: &[Measure], rows: &[Row], flame: &Flame, max_
         "owners": nodes.iter().map(|node| index(node.site)).collect::<Value>(),
         "measures": measures.iter().map(figures).collect::<Value>(),
     });
-    // Within a script, only `<` can begin something other than text.
-    data.to_string().replace('<', "\\u003c")
+    page::data("data", &data)
 }
 
 fn listings(answer: &Answer, measures: &[Measure], rows: &[Row], source_paths: &SourcePaths) -> String {

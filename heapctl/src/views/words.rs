@@ -3,11 +3,10 @@
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 
-use heapd_profile::stacks::Stacks;
-use heapd_profile::text::{clean_path, printable, shorten};
+use heapd_profile::text::{clean_path, printable, shorten, time};
 use heapd_profile::{Estimate, Line, Measure};
 
-use crate::question::Answer;
+use crate::question::{Answer, Blocks};
 
 const MAX_FUNCTION_CHARS: usize = 70;
 const MAX_FRAMES: usize = 24;
@@ -35,13 +34,13 @@ pub fn site(line: &Line) -> String {
     format!("{}  {}", function(&line.function), place(line)).trim_end().into()
 }
 
-pub fn frames(stacks: &Stacks, sites: &[u32]) -> Vec<String> {
-    let more = sites
+pub fn frames<'a>(lines: impl ExactSizeIterator<Item = &'a Line>) -> Vec<String> {
+    let more = lines
         .len()
         .checked_sub(MAX_FRAMES)
         .filter(|&more| more > 0)
         .map(|more| format!("and {more} more frames"));
-    sites.iter().take(MAX_FRAMES).map(|&index| site(&stacks.sites[index as usize].line)).chain(more).collect()
+    lines.take(MAX_FRAMES).map(site).chain(more).collect()
 }
 
 pub fn verb(measure: Measure) -> &'static str {
@@ -79,7 +78,14 @@ pub fn percent(percent: f64) -> String {
 /// Whose profile it is and what it comes to, and then what that rests on.
 pub fn heading(answer: &Answer) -> [String; 2] {
     let (Answer { stacks, provenance, .. }, measure) = (answer, answer.measure);
-    let (whole, verb) = (stacks.estimate(&stacks.whole, measure), verb(measure));
+    let (whole, first) = (stacks.estimate(&stacks.whole, measure), &answer.profile.processes[0]);
+    let verb = match first.chronicle.as_ref().map(|chronicle| time(chronicle.peak_ns)) {
+        Some(time) if first.is_peak => format!("{} at the peak, after {time}", verb(measure)),
+        _ if first.is_peak => format!("{} at the peak", verb(measure)),
+        _ if answer.blocks == Blocks::Temporary => format!("{} and freed within 10 ms", verb(measure)),
+        _ if first.is_mapped() => format!("{} in mappings", verb(measure)),
+        _ => verb(measure).into(),
+    };
     let mut total =
         match [stacks.whole.base, stacks.whole.now].map(|totals| measure.show(totals.get(measure))) {
             [before, after] if stacks.has_base() => {

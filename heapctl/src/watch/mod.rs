@@ -3,7 +3,7 @@
 mod screen;
 mod state;
 
-use std::io;
+use std::io::{self, IsTerminal};
 use std::ops::ControlFlow;
 use std::sync::mpsc::{self, Receiver, SyncSender};
 use std::time::Duration;
@@ -12,6 +12,7 @@ use anyhow::{Result, anyhow};
 use nix::sys::signal::Signal;
 use ratatui::DefaultTerminal;
 use ratatui::crossterm::event::{self, Event, KeyCode, KeyModifiers};
+use ratatui::crossterm::{cursor, execute};
 
 use self::state::{Snapshot, Sort, State};
 use crate::input::Source;
@@ -19,28 +20,27 @@ use crate::progress;
 use crate::question::Question;
 use crate::signals::Signals;
 
-/// How long a new profile or a signal may wait while no key is pressed.
+/// How long a new profile may wait while no key is pressed.
 const TICK: Duration = Duration::from_millis(100);
 
 pub fn run(source: Source, question: Question, every: Duration) -> Result<()> {
     let (sender, snapshots) = mpsc::sync_channel(0);
     let endings = Signals::hold([Signal::SIGINT, Signal::SIGTERM, Signal::SIGHUP])?;
+    std::thread::spawn(move || exit_at(&endings));
     std::thread::spawn(move || fetch(&source, &question, every, &sender));
-    let first = progress::show("Reading the profile", None, |_| {
-        loop {
-            match snapshots.recv_timeout(TICK) {
-                Ok(first) => break first.map(Some),
-                Err(_) if endings.next(Duration::ZERO)?.is_some() => break Ok(None),
-                Err(_) => {}
-            }
-        }
-    });
-    let Some(first) = first? else { return Ok(()) };
+    let first = progress::show("Reading the profile", None, |_| snapshots.recv())??;
     let mut terminal = ratatui::try_init()
         .map_err(|error| anyhow!("cannot use this terminal: {error}; use `heapctl top`"))?;
-    let result = interact(&mut terminal, State::new(first), &snapshots, &endings);
+    let result = interact(&mut terminal, State::new(first), &snapshots);
     ratatui::restore();
     Ok(result?)
+}
+
+/// Exits at a signal, or once the terminal is gone. The main thread cannot: crossterm then reads for ever.
+fn exit_at(endings: &Signals) {
+    while matches!(endings.next(10 * TICK), Ok(None)) && io::stdout().is_terminal() {}
+    let _ = ratatui::try_restore().and_then(|()| execute!(io::stdout(), cursor::Show));
+    std::process::exit(0);
 }
 
 /// Until the process has ended, after which its pid may be another's.
@@ -62,14 +62,10 @@ fn interact(
     terminal: &mut DefaultTerminal,
     mut state: State,
     snapshots: &Receiver<Result<Snapshot>>,
-    endings: &Signals,
 ) -> io::Result<()> {
     loop {
         terminal.draw(|frame| screen::draw(frame, &mut state))?;
         loop {
-            if endings.next(Duration::ZERO)?.is_some() {
-                return Ok(());
-            }
             if event::poll(TICK)? {
                 match event::read()? {
                     Event::Key(key)

@@ -49,7 +49,7 @@ pub fn draw(frame: &mut Frame, state: &mut State) {
 fn heading(state: &State) -> Vec<Line<'static>> {
     let ([_, growth, rate, allocated], latest) = (state.totals(), &state.latest);
     let status = match () {
-        () if latest.has_ended => " ENDED: its last profile ",
+        () if latest.has_ended => " RECORDING ENDED ",
         () if state.is_paused => " PAUSED ",
         () => "",
     };
@@ -58,7 +58,7 @@ fn heading(state: &State) -> Vec<Line<'static>> {
     vec![
         Line::from_iter([format!("{}: {live} live ", latest.provenance.who()).bold(), status.reversed()]),
         format!("{growth} while watched; allocating {rate}/s, {allocated} in all").into(),
-        latest.provenance.basis().dim().into(),
+        latest.provenance.basis().replace("only what was allocated ", "").dim().into(),
     ]
 }
 

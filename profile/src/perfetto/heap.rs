@@ -33,6 +33,7 @@ impl Heap {
         }
         for sample in &dump.samples {
             let index = self.sample(sample.callstack_id(), tables)?;
+            self.process.is_peak |= sample.self_max.is_some();
             self.process.samples[index].totals = match sample.self_max {
                 Some(bytes) => Totals {
                     allocated_bytes: bytes,
@@ -57,6 +58,15 @@ impl Heap {
         Ok(())
     }
 
+    pub fn add_stories(&mut self, packet: proto::ProfilePacket) {
+        self.process.chronicle = packet.chronicle.map(Arc::new).or(self.process.chronicle.take());
+        for entry in packet.stories {
+            if let Some(&(_, index)) = self.samples.get(&entry.callstack_id()) {
+                self.process.samples[index].story = entry.story.map(Arc::new);
+            }
+        }
+    }
+
     pub fn finish(mut self) -> Process {
         let Process { samples, health, .. } = &mut self.process;
         samples.retain(|sample| sample.totals != Totals::default());
@@ -79,7 +89,7 @@ impl Heap {
         let frames = stack.iter().rev().filter_map(|&id| self.frame(id, tables).transpose());
         let frames = frames.collect::<Result<_, _>>()?;
         self.samples.insert(id, (stack.clone(), self.process.samples.len()));
-        self.process.samples.push(Sample { frames, totals: Totals::default() });
+        self.process.samples.push(Sample { frames, totals: Totals::default(), story: None });
         Ok(self.process.samples.len() - 1)
     }
 

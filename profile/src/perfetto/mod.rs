@@ -3,6 +3,7 @@
 mod heap;
 mod read;
 mod tables;
+mod tracks;
 mod write;
 
 use std::collections::BTreeMap;

@@ -96,6 +96,10 @@ impl Reader {
             if !profile.continued() {
                 sequence.finish_dumps(&mut self.heaps)?;
             }
+            // A sequence of ours has one heap.
+            if let Some(&index) = sequence.heaps.values().next() {
+                self.heaps[index].add_stories(profile);
+            }
         }
         packet.module_symbols.into_iter().for_each(|symbols| self.take_symbols(&symbols));
         Ok(())

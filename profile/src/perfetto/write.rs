@@ -3,18 +3,19 @@
 //! Each recording has a packet sequence of its own. Within it the importer subtracts a stack's previous
 //! totals, so a stack keeps one id for good, and is written only when it has changed.
 
+use std::collections::BTreeMap;
 use std::io::{self, Write};
 use std::sync::Arc;
 
-use foldhash::HashMap;
 use heapd_protos::perfetto::{self as proto, TracePacket, module_symbols};
 use prost::Message;
 
 use super::{
     CLOCK_BOOTTIME, CLOCK_MONOTONIC_COARSE, CLOCK_REALTIME, LEAF, MALLOC_HEAP, NEEDS_STATE, NO_MODULE,
-    STATE_CLEARED, Symbols,
+    STATE_CLEARED, Symbols, tracks,
 };
 use crate::health::{Coverage, Health, State};
+use crate::stories::{self, Chronicle, Story};
 use crate::table::Table;
 use crate::{Line, Module, Process, Totals};
 
@@ -30,19 +31,21 @@ pub fn to_bytes<'a>(processes: impl IntoIterator<Item = &'a Process>) -> Vec<u8>
 
 pub struct TraceWriter<W> {
     output: W,
-    sequences: HashMap<u64, Sequence>,
+    /// By recording and heap.
+    sequences: BTreeMap<(u64, String), Sequence>,
     sequence_count: u32,
     symbols: Symbols,
 }
 
 impl<W: Write> TraceWriter<W> {
     pub fn new(output: W) -> Self {
-        Self { output, sequences: HashMap::default(), sequence_count: 0, symbols: Symbols::new() }
+        Self { output, sequences: BTreeMap::new(), sequence_count: 0, symbols: Symbols::new() }
     }
 
     /// Dumps of one recording must come in order of time, and none after its last.
     pub fn dump(&mut self, process: &Process) -> io::Result<()> {
-        let mut sequence = self.sequences.remove(&process.recording).unwrap_or_else(|| {
+        let key = (process.recording, process.heap.clone());
+        let mut sequence = self.sequences.remove(&key).unwrap_or_else(|| {
             self.sequence_count += 1;
             Sequence { id: self.sequence_count, ..Sequence::default() }
         });
@@ -50,7 +53,9 @@ impl<W: Write> TraceWriter<W> {
             write_packet(&mut self.output, packet)?;
         }
         if process.health.state() == State::Running {
-            self.sequences.insert(process.recording, sequence);
+            self.sequences.insert(key, sequence);
+        } else {
+            sequence.close(&mut self.output)?;
         }
         self.keep_symbols(process);
         Ok(())
@@ -58,6 +63,7 @@ impl<W: Write> TraceWriter<W> {
 
     /// Adds the lines and inlined functions, which must follow the frames that they describe.
     pub fn finish(mut self) -> io::Result<W> {
+        self.sequences.into_values().try_for_each(|sequence| sequence.close(&mut self.output))?;
         let line = |line: &Line| module_symbols::Line {
             function_name: Some(line.function.as_bytes().into()),
             source_file_name: (!line.file.is_empty()).then(|| line.file.as_bytes().into()),
@@ -133,9 +139,30 @@ struct Sequence {
     stacks: Table<Box<[u32]>>,
     /// By stack id, less one.
     totals: Vec<Totals>,
+    /// Of the latest dump, and written after the last. The stories are by stack id.
+    chronicle: Option<Arc<Chronicle>>,
+    stories: BTreeMap<u64, Arc<Story>>,
+    /// The pid, and the start and the latest dump on the trace's clock.
+    span: (u32, u64, u64),
 }
 
 impl Sequence {
+    fn close(self, output: &mut impl Write) -> io::Result<()> {
+        let (Some(chronicle), (pid, began_ns, ended_ns)) = (self.chronicle, self.span) else { return Ok(()) };
+        let stories = self
+            .stories
+            .iter()
+            .map(|(&id, story)| proto::StackStory { callstack_id: Some(id), story: Some((**story).clone()) });
+        let parts = split(stories, Message::encoded_len).zip(self.next_index..).map(|(stories, index)| {
+            let chronicle = (index == self.next_index).then(|| (*chronicle).clone());
+            let part = proto::ProfilePacket { index: Some(index), chronicle, stories, ..Default::default() };
+            TracePacket { timestamp: Some(ended_ns), profile_packet: Some(part), ..Default::default() }
+        });
+        (parts.chain(tracks::packets(pid, began_ns, &chronicle))).try_for_each(|packet| {
+            write_packet(output, TracePacket { trusted_packet_sequence_id: Some(self.id), ..packet })
+        })
+    }
+
     fn packets(&mut self, process: &Process) -> Vec<TracePacket> {
         let blank = TracePacket {
             timestamp: Some(process.time.boot_ns),
@@ -174,6 +201,9 @@ impl Sequence {
             packets.push(TracePacket { profile_packet, ..blank.clone() });
             self.next_index += 1;
         }
+        self.chronicle.clone_from(&process.chronicle);
+        self.span =
+            (process.pid, process.time.boot_ns.saturating_sub(process.duration_ns), process.time.boot_ns);
         self.previous = Some((process.time.monotonic_ns, process.health.clone()));
         packets
     }
@@ -193,21 +223,43 @@ impl Sequence {
             .collect();
 
         let mut totals = Vec::new();
+        self.stories.clear();
         for sample in process.samples.iter().filter(|sample| sample.totals != Totals::default()) {
             let stack = sample.frames.iter().rev().map(|&frame| frames[frame as usize]).chain([leaf]);
             let id = self.stacks.id(stack.collect());
             totals.resize(self.stacks.len(), Totals::default());
+            if let Some(story) = &sample.story {
+                let [before, now] =
+                    [totals[id as usize - 1], sample.totals].map(|totals| totals.live_bytes());
+                let merged = self
+                    .stories
+                    .get(&id)
+                    .map(|other| Arc::new(stories::merge((other, before), (story, now))));
+                self.stories.insert(id, merged.unwrap_or_else(|| story.clone()));
+            }
             totals[id as usize - 1] += sample.totals;
         }
         let changed = (1..).zip(&totals).filter(|&(id, now)| self.totals.get(id - 1) != Some(now));
-        let changed = changed.map(|(id, now)| proto::HeapSample {
-            callstack_id: Some(id as u64),
-            self_allocated: Some(now.allocated_bytes),
-            self_freed: Some(now.freed_bytes),
-            alloc_count: Some(now.allocated_blocks),
-            free_count: Some(now.freed_blocks),
-            variances: now.stored_variances(),
-            ..Default::default()
+        let changed = changed.map(|(id, now)| {
+            let sample = proto::HeapSample {
+                callstack_id: Some(id as u64),
+                variances: now.stored_variances(),
+                ..Default::default()
+            };
+            if process.is_peak {
+                return proto::HeapSample {
+                    self_max: Some(now.live_bytes()),
+                    self_max_count: Some(now.live_blocks()),
+                    ..sample
+                };
+            }
+            proto::HeapSample {
+                self_allocated: Some(now.allocated_bytes),
+                self_freed: Some(now.freed_bytes),
+                alloc_count: Some(now.allocated_blocks),
+                free_count: Some(now.freed_blocks),
+                ..sample
+            }
         });
         let changed = changed.collect();
         self.totals = totals;
@@ -262,7 +314,7 @@ impl Sequence {
             buffer_overran: flag(health.dropped_samples > 0 || health.behind),
             buffer_corrupted: flag(health.state() == State::Corrupt),
             hit_guardrail: flag(health.state() == State::OverLimit || health.overflow_samples > 0),
-            stats: is_last.then(|| proto::ProcessStats {
+            stats: (is_last && process.heap.is_empty()).then(|| proto::ProcessStats {
                 unwinding_errors: Some(health.cut_short_samples.saturating_sub(before.cut_short_samples)),
                 heap_samples: Some(health.samples.saturating_sub(before.samples)),
             }),

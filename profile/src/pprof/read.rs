@@ -50,7 +50,7 @@ pub fn read(bytes: &[u8]) -> Result<Profile, ReadError> {
         let builder = builders.get_mut(sample.process as usize).ok_or(ReadError::Dangling("process"))?;
         let frames =
             sample.location_id.iter().map(|&id| builder.frame(id, &tables)).collect::<Result<_, _>>()?;
-        builder.process.samples.push(Sample { frames, totals });
+        builder.process.samples.push(Sample { frames, totals, story: None });
     }
     // Ours only repeat the health.
     let comments = file.comment.iter().filter(|_| file.process.is_empty());
@@ -147,6 +147,7 @@ impl<'a> Tables<'a> {
             uid: entry.uid,
             cmdline: entry.cmdline.clone(),
             heap: entry.heap.clone(),
+            is_peak: entry.is_peak,
             time: Clock {
                 monotonic_ns: entry.monotonic_ns,
                 boot_ns: entry.monotonic_ns,

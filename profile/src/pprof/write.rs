@@ -12,11 +12,13 @@ use crate::table::Table;
 use crate::text::printable;
 use crate::{Frame, Measure, Module, Process, Totals, blame, health};
 
-/// `opening` is the sample type that pprof opens on. The data is the same with each.
+/// `opening` is the sample type that pprof opens on. The data is the same with each. Mappings are no
+/// heap to add to the others, so they are written only if they are all there is.
 pub fn write(processes: &[Process], opening: Measure, output: impl Write) -> io::Result<()> {
     let mut builder = Builder::default();
     builder.string("");
-    processes.iter().for_each(|process| builder.add(process));
+    let is_wanted = |process: &&Process| !process.is_mapped() || processes.iter().all(Process::is_mapped);
+    processes.iter().filter(is_wanted).for_each(|process| builder.add(process));
     let mut output = GzEncoder::new(output, Compression::fast());
     output.write_all(&builder.finish(processes, opening).encode_to_vec())?;
     output.finish()?.flush()
@@ -64,10 +66,13 @@ impl Builder {
             monotonic_ns: process.time.monotonic_ns,
             duration_ns: process.duration_ns,
             heap: process.heap.clone(),
+            is_peak: process.is_peak,
         });
         let remarks =
             [vec![health::basis(&process.health)], health::warnings(&process.health), health::notes(process)];
-        for remark in remarks.concat() {
+        for remark in
+            remarks.concat().into_iter().chain(process.is_peak.then(|| "as it was at its peak".into()))
+        {
             let comment = self.string(printable(&format!("{} {}: {remark}", process.name(), process.pid)));
             self.profile.comment.push(comment);
         }

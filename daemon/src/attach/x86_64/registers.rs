@@ -27,6 +27,10 @@ impl IndexMut<i32> for Registers {
 }
 
 impl Registers {
+    pub fn thread_pointer(&self) -> u64 {
+        self[libc::FS_BASE]
+    }
+
     pub fn pc(&self) -> u64 {
         self[RIP]
     }

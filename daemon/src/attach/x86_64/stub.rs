@@ -3,6 +3,9 @@
 //! From the stack pointer up lie a [`Block`], an [`Order`], a signal frame, the extended state, and then
 //! the red zone of the code that was interrupted. The calls run on a stack of their own, as this one may
 //! be nearly full. They leave `errno` and a pending `dlerror` as they were.
+//!
+//! The thread may hold one of the program's locks, which whoever holds the loader's may be waiting for. So it
+//! takes all the loader's locks first, and gives up rather than wait for one.
 
 use std::mem::offset_of;
 
@@ -15,6 +18,8 @@ use libc::{
 use super::Registers;
 
 const STACK_BYTES: u64 = 256 << 10;
+/// The reply if the stub gave up because the loader's lock was taken.
+pub const BUSY: u64 = 100;
 const RED_ZONE_BYTES: u64 = 128;
 const DIRECTION_FLAG: u64 = 1 << 10;
 const FRAME_OFFSET: usize = size_of::<Block>() + size_of::<Order>();
@@ -28,6 +33,12 @@ pub struct Block {
     pub dlopen: u64,
     pub dlsym: u64,
     pub dlerror: u64,
+    pub try_lock: u64,
+    pub unlock: u64,
+    /// The loader's locks, and how far they have been taken.
+    pub locks_start: u64,
+    pub locks_end: u64,
+    pub locked_end: u64,
     /// How far `dlerror`'s thread-local state lies from `errno`, or 0 if that is unknown.
     pub dlerror_from_errno: u64,
     /// The address of a preloaded shim's entry, or 0 to open the injected one.
@@ -67,7 +78,11 @@ std::arch::global_asm!(
     "mov rbp, [rbx + {dlerror_from_errno}]; add rbp, rax; cmp rbp, rax",
     "lea rcx, [rbx + {dlerror_from_errno}]; cmove rbp, rcx",
     "xor r15d, r15d; xchg r15, [rbp]",
-    "cmp byte ptr [rbx + {needs_file}], 0; je 2f",
+    "8: mov rdi, [rbx + {locked_end}]; cmp rdi, [rbx + {locks_end}]; je 9f",
+    "call [rbx + {try_lock}]; test eax, eax; jz 6f",
+    "mov qword ptr [rbx + {reply}], {busy}; jmp 5f",
+    "6: add qword ptr [rbx + {locked_end}], {mutex_bytes}; jmp 8b",
+    "9: cmp byte ptr [rbx + {needs_file}], 0; je 2f",
     "lea rdi, [rbx + {file_name}]; mov esi, {cloexec}; mov eax, {memfd_create}; syscall",
     "mov [rbx + {memfd}], rax",
     "2: xor r12d, r12d; mov rax, [rbx + {entry}]; test rax, rax; jnz 3f",
@@ -76,7 +91,9 @@ std::arch::global_asm!(
     "3: lea rdi, [rbx + {order}]; mov rsi, r12; mov rdx, [rbx + {dlsym}]; call rax",
     "mov [rbx + {reply}], rax; jmp 5f",
     "4: call [rbx + {dlerror}]; mov [rbx + {error}], rax",
-    "5: mov [rbp], r15; mov [r13], r14d",
+    "5: mov rdi, [rbx + {locked_end}]; cmp rdi, [rbx + {locks_start}]; je 6f",
+    "sub rdi, {mutex_bytes}; mov [rbx + {locked_end}], rdi; call [rbx + {unlock}]; jmp 5b",
+    "6: mov [rbp], r15; mov [r13], r14d",
     "mov edi, [rbx + {line}]; mov eax, {close}; syscall",
     "heapd_stub_report:",
     "mov edi, [rbx + {memfd}]; mov eax, {close}; syscall",
@@ -90,6 +107,13 @@ std::arch::global_asm!(
     errno_location = const offset_of!(Block, errno_location),
     dlopen = const offset_of!(Block, dlopen),
     dlsym = const offset_of!(Block, dlsym),
+    try_lock = const offset_of!(Block, try_lock),
+    unlock = const offset_of!(Block, unlock),
+    locks_start = const offset_of!(Block, locks_start),
+    locks_end = const offset_of!(Block, locks_end),
+    locked_end = const offset_of!(Block, locked_end),
+    mutex_bytes = const size_of::<libc::pthread_mutex_t>(),
+    busy = const BUSY,
     dlerror = const offset_of!(Block, dlerror),
     dlerror_from_errno = const offset_of!(Block, dlerror_from_errno),
     entry = const offset_of!(Block, entry),

@@ -1,4 +1,5 @@
 // Draws the report's call tree and table. Names reach the page only as text.
+/* global byId, make, showBytes */
 
 /**
  * @typedef {object} Figures One sample type.
@@ -26,7 +27,6 @@
   /** The heading, and what it sorts by: an index into a row of figures, or the name. */
   const COLUMNS = /** @type {const} */ ([["Flat", 0], ["95% interval", null], ["Flat %", null], ["Cum", 1], ["Cum %", null], ["Function", "name"]]);
 
-  const byId = (/** @type {string} */ id) => /** @type {HTMLElement} */ (document.getElementById(id));
   const [flame, table, source] = ["flame", "functions", "source"].map(byId);
   const search = /** @type {HTMLInputElement} */ (byId("search"));
   const tabs = /** @type {NodeListOf<HTMLElement>} */ (document.querySelectorAll("nav button"));
@@ -50,20 +50,7 @@
   /** @type {boolean[] | null} By function, while there is a search. */
   let matches = null;
 
-  /** @param {string} tag @param {(Node | string)[]} children */
-  function make(tag, ...children) {
-    const element = document.createElement(tag);
-    element.append(...children);
-    return element;
-  }
-
-  /** @param {number} value */
-  function show(value) {
-    if (!figures.isBytes) return value.toLocaleString("en");
-    const power = Math.floor(Math.log2(Math.abs(value) || 1) / 10);
-    return power === 0 ? `${value} B` : `${(value / 1024 ** power).toFixed(1)} ${"KMGTPE"[power - 1]}iB`;
-  }
-
+  const show = (/** @type {number} */ value) => (figures.isBytes ? showBytes(value) : value.toLocaleString("en"));
   const percent = (/** @type {number} */ value) => `${((100 * value) / Math.abs(figures.whole || Infinity)).toFixed(1)}%`;
   const nameOf = (/** @type {number} */ node) => (node === 0 ? "all" : (functions[owners[node]]?.[1] ?? smallFrames));
   const widthOf = (/** @type {number} */ node) => (figures.widths ?? figures.values)[node];

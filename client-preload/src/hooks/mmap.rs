@@ -1,0 +1,142 @@
+//! `mmap`, `munmap` and `mremap`. Each call is reported once it has succeeded.
+//!
+//! glibc's own calls, for malloc, thread stacks and libraries, do not come here. Another allocator's do,
+//! perhaps with its locks held, and are marked as its own.
+
+use core::ops::Range;
+use core::sync::atomic::AtomicU64;
+use core::sync::atomic::Ordering::Relaxed;
+
+use heapd_wire::heaps::{Heap, Map, Unmap};
+use heapd_wire::record::Losses;
+
+use super::Next;
+use crate::arch::PAGE_BYTES;
+use crate::recording::Recording;
+use crate::thread::Busy;
+use crate::{clock, recorder};
+
+pub(super) static ALL: [&Next; 4] = [&mmap::NEXT, &mmap64::NEXT, &munmap::NEXT, &mremap::NEXT];
+
+const FAILED: usize = usize::MAX;
+
+/// The kernel's lock on the address space orders the calls, and so the uses of this.
+static TICKETS: AtomicU64 = AtomicU64::new(0);
+
+macro_rules! mapping_hook {
+    ($name:ident) => {
+        pub mod $name {
+            next_definition!(stringify!($name), (hint, bytes, rights, flags, file, offset), super::FAILED);
+
+            /// # Safety
+            /// As for `mmap`.
+            #[cfg_attr(feature = "preload", unsafe(export_name = stringify!($name)))]
+            pub unsafe extern "C" fn hook(
+                hint: usize,
+                bytes: usize,
+                rights: usize,
+                flags: usize,
+                file: usize,
+                offset: usize,
+            ) -> usize {
+                // SAFETY: by the caller.
+                let start = unsafe { next()(hint, bytes, rights, flags, file, offset) };
+                if start != super::FAILED {
+                    super::mapped(start, bytes);
+                }
+                start
+            }
+        }
+    };
+}
+
+mapping_hook!(mmap);
+mapping_hook!(mmap64);
+
+pub mod munmap {
+    use super::{FAILED, Relaxed, TICKETS};
+
+    next_definition!("munmap", (start, bytes), FAILED);
+
+    /// # Safety
+    /// As for `munmap`.
+    #[cfg_attr(feature = "preload", unsafe(export_name = "munmap"))]
+    pub unsafe extern "C" fn hook(start: usize, bytes: usize) -> usize {
+        let ticket = TICKETS.load(Relaxed);
+        // SAFETY: by the caller.
+        let status = unsafe { next()(start, bytes) };
+        if status as libc::c_int == 0 {
+            super::unmapped(start, bytes, ticket);
+        }
+        status
+    }
+}
+
+/// Like `realloc`, it counts as an unmapping and a new mapping.
+pub mod mremap {
+    use super::{FAILED, Relaxed, TICKETS};
+
+    next_definition!("mremap", (old, old_bytes, bytes, flags, place), FAILED);
+
+    /// # Safety
+    /// As for `mremap`, whose last argument is passed in a register whether it is there or not.
+    #[cfg_attr(feature = "preload", unsafe(export_name = "mremap"))]
+    pub unsafe extern "C" fn hook(
+        old: usize,
+        old_bytes: usize,
+        bytes: usize,
+        flags: usize,
+        place: usize,
+    ) -> usize {
+        let ticket = TICKETS.load(Relaxed);
+        // SAFETY: by the caller.
+        let start = unsafe { next()(old, old_bytes, bytes, flags, place) };
+        if start != FAILED {
+            if flags as libc::c_int & libc::MREMAP_DONTUNMAP == 0 {
+                super::unmapped(old, old_bytes, ticket);
+            }
+            super::mapped(start, bytes);
+        }
+        start
+    }
+}
+
+#[inline(never)]
+fn mapped(start: usize, bytes: usize) {
+    report(start, bytes, |recording, range| {
+        let (ticket, mut is_allocators) = (TICKETS.fetch_add(1, Relaxed), None);
+        let stack = recording.may_have_room().then(|| {
+            recorder::report_stack(recording, Heap::Mapped, |module| {
+                !*is_allocators.get_or_insert(module.contains(super::c::allocator()))
+            })
+        });
+        let is_allocators = is_allocators == Some(true);
+        let map = |stack| Map { stack, is_allocators, range, ticket, time_ns: clock::now_ns() };
+        stack
+            .flatten()
+            .or(is_allocators.then_some(0))
+            .is_some_and(|stack| recording.send(&map(stack).encode()))
+    });
+}
+
+#[inline(never)]
+fn unmapped(start: usize, bytes: usize, ticket: u64) {
+    report(start, bytes, |recording, range| {
+        recording.send(&Unmap { range, ticket, time_ns: clock::now_ns() }.encode())
+    });
+}
+
+#[inline(always)]
+fn report(start: usize, bytes: usize, send: impl FnOnce(&Recording, Range<u64>) -> bool) {
+    let _busy = Busy::new();
+    let range =
+        start as u64..(start.wrapping_add(bytes).wrapping_add(PAGE_BYTES - 1) & !(PAGE_BYTES - 1)) as u64;
+    // A `munmap` of addresses that no process can have is a success too.
+    let is_real = !range.is_empty() && range.end >> 62 == 0;
+    if let Some(recording) =
+        Recording::current().filter(|recording| is_real && !recording.shared.is_stopped())
+        && !send(&recording, range)
+    {
+        recording.count_losses(Losses { dropped_mappings: 1, ..Losses::default() });
+    }
+}

@@ -1,0 +1,173 @@
+//! What a recording learns by looking at its process: the timeline, and what is resident.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use heapd_profile::health::State;
+use heapd_profile::text::{bytes, counted};
+use heapd_protos::chronicle::{Chronicle, Point};
+use heapd_protos::control::Survey as Thoroughness;
+use procfs::process::Process;
+
+use super::timeline::Timeline;
+use super::{Ledger, Recording};
+use crate::feed::Feed;
+use crate::residence::{self, Evidence, Survey};
+
+/// The survey of a larger process would hold up its `mmap` calls for more than 10 ms.
+const CHEAP_BYTES: u64 = 1 << 30;
+/// Unasked surveys take one part in this many of the time.
+const REST_FACTOR: u32 = 100;
+/// They are made when resident memory is this many percent above that of the one which is kept.
+const GROWTH_PERCENT: u64 = 3;
+
+#[derive(Default)]
+pub(super) struct Observations {
+    pub timeline: Timeline,
+    pub survey: Option<Arc<Survey>>,
+    /// Resident and live bytes at the time of the survey.
+    surveyed: [u64; 2],
+    resting_until: Option<Instant>,
+    /// Those that the timeline has an event for.
+    dropped_samples: u64,
+}
+
+impl Recording {
+    /// Adds a point to the timeline if one is due. With `surveys`, it also keeps a survey of the process at
+    /// its largest, for when it has ended.
+    pub fn tick(self: &Arc<Self>, monotonic_ns: u64, surveys: bool) {
+        let Some(mut ledger) = self.ledger.try_lock().filter(|ledger| ledger.end.is_none()) else { return };
+        let (time_ns, live_bytes) =
+            (monotonic_ns.saturating_sub(self.began_monotonic_ns), ledger.books.live_bytes());
+        if !ledger.seen.timeline.is_due(time_ns, live_bytes, ledger.books.mapped_bytes()) {
+            return;
+        }
+        let resident_bytes = self.add_point(&mut ledger, time_ns);
+        let seen = &mut ledger.seen;
+        let [resident_before, live_before] = seen.surveyed;
+        // Frees that leave the memory resident are what fragmentation looks like.
+        let has_hollowed = resident_bytes * 100 >= resident_before * (100 - GROWTH_PERCENT)
+            && live_bytes.abs_diff(live_before) > resident_bytes / 10;
+        let has_changed = resident_bytes * 100 > resident_before * (100 + GROWTH_PERCENT) || has_hollowed;
+        if surveys && has_changed && seen.resting_until.is_none_or(|until| Instant::now() >= until) {
+            seen.resting_until = Some(Instant::now() + Duration::from_secs(3600));
+            let (recording, how) =
+                (self.clone(), if self.is_attached { Thoroughness::IfCheap } else { Thoroughness::Always });
+            self.worker.run(move |_| recording.survey(how));
+        } else if surveys && has_changed {
+            seen.timeline.look_again();
+        }
+    }
+
+    pub fn note(&self, name: &str, detail: String) {
+        let mut ledger = self.ledger.lock();
+        if ledger.end.is_none() {
+            ledger.seen.timeline.note(self.age().as_nanos() as u64, name, detail);
+        }
+    }
+
+    /// Runs on the worker, since a process can hold up whoever reads its memory map.
+    pub fn survey(self: &Arc<Self>, how: Thoroughness) {
+        let Some(process) = self.process().filter(|_| how != Thoroughness::Never) else { return };
+        let (began, resident_bytes) = (Instant::now(), resident_bytes(&process));
+        let mut ledger = self.ledger.lock();
+        if self.feed_books(&mut ledger, Feed::catch_up).is_none()
+            || how == Thoroughness::IfCheap && resident_bytes > CHEAP_BYTES
+        {
+            return;
+        }
+        let ((mappings, ticket), live_bytes) = (ledger.books.mappings(), ledger.books.live_bytes());
+        let blocks = ledger
+            .books
+            .blocks()
+            .map(|block| (ledger.feed.as_ref().and_then(|feed| feed.address_in(block.slot)), block))
+            .collect();
+        drop(ledger);
+
+        let surveyed = residence::survey(&process, self.uid(), Evidence { mappings, blocks });
+        let mut ledger = self.ledger.lock();
+        ledger.seen.resting_until = Some(Instant::now() + began.elapsed() * REST_FACTOR);
+        // After an exec, the pid's memory is another image's.
+        if let Some((mut survey, gaps)) =
+            surveyed.ok().filter(|_| ledger.feed.as_ref().is_some_and(|it| it.closing().is_none()))
+        {
+            self.feed_books(&mut ledger, Feed::catch_up);
+            ledger.books.forget_mappings(gaps, ticket);
+            survey.residence.time_ns = self.age().as_nanos() as u64;
+            (ledger.seen.survey, ledger.seen.surveyed) =
+                (Some(Arc::new(survey)), [resident_bytes, live_bytes]);
+        }
+    }
+
+    /// The parts that only malloc's heap has. `time_ns` is now, or the recording's end.
+    pub(super) fn chronicle(&self, ledger: &mut Ledger, state: State, time_ns: u64) -> Chronicle {
+        if state == State::Running {
+            self.add_point(ledger, time_ns);
+        }
+        let (seen, books) = (&ledger.seen, &ledger.books);
+        let mut last = Timeline::default();
+        (last.points, last.events) = (seen.timeline.points.clone(), seen.timeline.events.clone());
+        let resident_bytes = last.points.last().map_or(0, |point| point.resident_bytes);
+        last.points.retain(|point| point.time_ns < time_ns);
+        last.points.push(Point {
+            time_ns,
+            live_bytes: books.live_bytes(),
+            mapped_bytes: books.mapped_bytes(),
+            resident_bytes,
+        });
+        let end = ledger.end.as_ref();
+        if let Some(dropped @ 1..) =
+            end.map(|end| end.status.losses.dropped_samples.saturating_sub(seen.dropped_samples))
+        {
+            last.note(time_ns, "dropped samples", counted(dropped, "sample"));
+        }
+        let ending = match state {
+            State::Running => None,
+            State::Ended if end.is_some_and(|end| end.has_exited) => Some(("exit", "")),
+            State::Ended | State::Disconnected => Some(("killed", "by a signal, or it called _exit")),
+            State::Replaced => Some(("exec", "")),
+            State::Detached => Some(("detach", "")),
+            _ => Some(("stopped", "the profile's warnings say why")),
+        };
+        ending.inspect(|&(name, detail)| last.note(time_ns, name, detail.into()));
+        let residence = seen.survey.as_ref().map(|survey| survey.residence.clone());
+        Chronicle { timeline: last.points, events: last.events, residence, ..Chronicle::default() }
+    }
+
+    /// Returns the resident bytes.
+    fn add_point(&self, ledger: &mut Ledger, time_ns: u64) -> u64 {
+        let Ledger { books, seen, feed, .. } = ledger;
+        let known = seen.timeline.points.last().map_or(0, |point| point.resident_bytes);
+        let resident_bytes = Some(self.process().as_ref().map_or(0, resident_bytes))
+            .filter(|&bytes| bytes > 0)
+            .unwrap_or(known);
+        seen.timeline.add(Point {
+            time_ns,
+            live_bytes: books.live_bytes(),
+            mapped_bytes: books.mapped_bytes(),
+            resident_bytes,
+        });
+        let losses = feed.as_ref().map(|feed| feed.status().losses).unwrap_or_default();
+        if let dropped @ 1.. = losses.dropped_samples.saturating_sub(seen.dropped_samples) {
+            seen.dropped_samples = losses.dropped_samples;
+            seen.timeline.note(
+                time_ns,
+                "dropped samples",
+                format!("{}; about {} so far", counted(dropped, "sample"), bytes(losses.dropped_bytes)),
+            );
+        }
+        resident_bytes
+    }
+
+    /// Unless its pid has become another's.
+    pub(super) fn process(&self) -> Option<Process> {
+        let process = Process::new(self.peer.pid as i32).ok()?;
+        let stat = process.stat().ok()?;
+        (stat.starttime == self.hello.start_ticks && stat.flags & crate::peer::PF_EXITING == 0)
+            .then_some(process)
+    }
+}
+
+fn resident_bytes(process: &Process) -> u64 {
+    process.statm().map_or(0, |statm| statm.resident * procfs::page_size())
+}

@@ -1,0 +1,55 @@
+use std::io::Write;
+
+use anyhow::{Result, bail};
+use heapd_protos::control::Survey;
+
+use crate::arguments;
+use crate::input::Source;
+use crate::question::{Question, SOURCE_HELP, Wanted};
+use crate::views::rss::Breakdown;
+use crate::views::terminal;
+
+const MAX_PROCESSES: usize = 3;
+
+/// Split resident memory into heap, slack, mappings, stacks and files, and say what it looks like
+#[derive(clap::Args)]
+#[command(
+    after_help = "For a pid, this holds up the process's mmap calls for about 10 ms for each GiB that is resident.
+
+Examples:
+  heapctl rss 4242
+  heapctl rss app.pftrace --json"
+)]
+pub struct Rss {
+    #[arg(help = SOURCE_HELP)]
+    source: Source,
+    /// Write JSON, with every process
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    question: Question,
+}
+
+impl Rss {
+    pub fn run(mut self) -> Result<()> {
+        self.question.input.survey = Survey::Always;
+        self.question.ask((&self.source, None), Wanted::default(), |answer| {
+            let (all, mut out) = (Breakdown::all(answer), terminal::stdout());
+            match () {
+                () if answer.profile.processes.iter().all(|it| it.chronicle.is_none()) => bail!(arguments::no_stories("resident memory")),
+                () if all.is_empty() => bail!(
+                    "resident memory was not measured: the process was too brief, too large for a dump to do that \
+                     unasked, or closed to heapd; run `heapctl rss PID` while it is running"
+                ),
+                () if self.json => writeln!(out, "{:#}", serde_json::json!({ "processes": Vec::from_iter(all.iter().map(Breakdown::as_json)) }))?,
+                () => {
+                    all.iter().take(MAX_PROCESSES).try_for_each(|breakdown| breakdown.print(&mut out))?;
+                    if let Some(more @ 1..) = all.len().checked_sub(MAX_PROCESSES) {
+                        writeln!(out, "{more} more are smaller; choose one with --pid")?;
+                    }
+                }
+            }
+            Ok(out.flush()?)
+        })
+    }
+}

@@ -1,0 +1,297 @@
+//! The parts of resident memory and what they look like, as text, JSON and HTML.
+
+use std::collections::BTreeMap;
+use std::io::{self, Write};
+
+use heapd_profile::health::{self, Coverage, State};
+use heapd_profile::stacks::Stacks;
+use heapd_profile::stories::Residence;
+use heapd_profile::text::{bytes, counted, printable, time};
+use heapd_profile::{Estimate, Line, Measure, Process};
+use maud::{Markup, html};
+use serde_json::{Value, json};
+
+use super::leaks::Diagnosis;
+use super::terminal::{STRONG, Table};
+use super::words;
+use crate::question::Answer;
+
+const SHOWN_MAPPINGS: usize = 5;
+/// A smaller figure gets no remark.
+const NOTABLE_BYTES: u64 = 1 << 20;
+
+pub struct Breakdown<'a> {
+    process: &'a Process,
+    residence: &'a Residence,
+    /// Each line that maps memory, with its reserved and resident bytes. The most resident comes first.
+    mappings: Vec<(Line, [u64; 2])>,
+    /// The fastest, with its bytes per hour and its live bytes.
+    leak: Option<(Line, i64, u64)>,
+}
+
+struct Part {
+    /// Its key in JSON.
+    key: &'static str,
+    name: &'static str,
+    bytes: u64,
+    remark: String,
+}
+
+impl<'a> Breakdown<'a> {
+    /// The largest first.
+    pub fn all(answer: &'a Answer) -> Vec<Self> {
+        let heaps = || answer.profile.processes.iter().chain(&answer.other_heaps);
+        let of = |process: &'a Process| {
+            let residence = process.chronicle.as_ref()?.residence.as_ref()?;
+            let own = || heaps().filter(|heap| heap.image() == process.image());
+            let mut by_line = BTreeMap::<u32, (Line, [u64; 2])>::new();
+            let stacks = Stacks::new(
+                own().find(|heap| heap.is_mapped()).map_or(&[], std::slice::from_ref),
+                &[],
+                &answer.filter,
+            );
+            for (site, story) in stacks
+                .stacks
+                .iter()
+                .filter_map(|stack| Some((stacks.sites_of(stack).next()?, stack.story.as_ref()?)))
+            {
+                let (_, [reserved, resident]) =
+                    by_line.entry(site.line_id).or_insert((site.line.clone(), [0; 2]));
+                (*reserved, *resident) = (
+                    reserved.saturating_add(story.reserved_bytes),
+                    resident.saturating_add(story.resident_bytes),
+                );
+            }
+            let mut mappings: Vec<_> =
+                by_line.into_values().filter(|(_, [reserved, _])| *reserved > 0).collect();
+            mappings.sort_by_key(|&(_, [reserved, resident])| std::cmp::Reverse((resident, reserved)));
+            let diagnosis = Diagnosis::of(own(), &answer.filter);
+            let leak = diagnosis.iter().flat_map(Diagnosis::leaks).next();
+            let leak = leak.map(|(_, it)| {
+                (it.stack[0].clone(), it.bytes_per_hour.value, it.history[it.history.len() - 1] as u64)
+            });
+            Some(Self { process, residence, mappings, leak })
+        };
+        let mut all: Vec<Self> = heaps().filter_map(of).collect();
+        all.sort_by_key(|breakdown| std::cmp::Reverse(breakdown.total()));
+        all
+    }
+
+    fn total(&self) -> u64 {
+        self.parts().iter().fold(0, |sum, part| part.bytes.saturating_add(sum))
+    }
+
+    fn covers_everything(&self) -> bool {
+        self.process.health.coverage() == Coverage::FromStart
+    }
+
+    fn reserved_bytes(&self) -> u64 {
+        self.mappings.iter().fold(0, |sum, (_, [reserved, _])| reserved.saturating_add(sum))
+    }
+
+    fn live_heap(&self) -> Estimate {
+        let estimate = Estimate::normal(
+            self.residence.live_heap.min(1 << 61) as i64,
+            f64::from(self.residence.live_heap_variance).max(0.0),
+        );
+        Estimate { low: estimate.low.max(0), ..estimate }
+    }
+
+    fn parts(&self) -> [Part; 9] {
+        let it = self.residence;
+        let remark =
+            |applies: bool, text: String| if applies { printable(&text).into() } else { String::new() };
+        let interval = remark(
+            !self.live_heap().is_exact(),
+            format!("95%: {}", words::interval(self.live_heap(), Measure::InuseSpace)),
+        );
+        let absent = remark(
+            it.absent_heap >= NOTABLE_BYTES,
+            format!("another {} is live but not resident", bytes(it.absent_heap)),
+        );
+        let older = remark(!self.covers_everything(), "or allocated before the recording began".into());
+        let part = |key, name, bytes, remark| Part { key, name, bytes, remark };
+        [
+            part(
+                "live_heap",
+                "live heap",
+                it.live_heap,
+                Vec::from_iter([interval, absent].into_iter().filter(|it| !it.is_empty())).join("; "),
+            ),
+            part("allocator_slack", "allocator slack", it.slack, older),
+            part(
+                "direct_mappings",
+                "direct mappings",
+                it.direct_mappings,
+                remark(self.reserved_bytes() > 0, format!("{} reserved", bytes(self.reserved_bytes()))),
+            ),
+            part("thread_stacks", "thread stacks", it.stacks, counted(it.stack_count.into(), "stack")),
+            part("static_data", "static data", it.static_data, String::new()),
+            part(
+                "file_backed",
+                "file-backed",
+                it.files,
+                remark(it.files > 0, format!("most in {}", it.largest_file)),
+            ),
+            part(
+                "shared",
+                "shared memory",
+                it.shared,
+                remark(it.shared > 0, format!("most in {}", it.largest_shared)),
+            ),
+            part("profiler", "heapd's own", it.profiler, String::new()),
+            part("unexplained", "unexplained", it.unexplained, String::new()),
+        ]
+    }
+
+    /// A word for programs, and a sentence for people.
+    fn verdict(&self) -> (&'static str, String) {
+        let largest = self
+            .parts()
+            .into_iter()
+            .filter(|part| part.key != "profiler")
+            .max_by_key(|part| part.bytes)
+            .expect("there are parts");
+        let (size, outside) = (bytes(largest.bytes), "This is outside the heap:");
+        let is_blind = health::is_partial(&self.process.health);
+        if let Some((line, rate, _)) = self.leak.as_ref().filter(|(.., live)| *live >= self.total() / 10) {
+            return (
+                "leak",
+                format!(
+                    "This looks like a leak: {} keeps growing, by {} an hour.",
+                    words::site(line),
+                    bytes(*rate as u64)
+                ),
+            );
+        }
+        match largest.key {
+            "live_heap" => (
+                "live heap",
+                format!(
+                    "This is live heap with no sign of a leak so far: `heapctl top` shows what holds the {size}."
+                ),
+            ),
+            "allocator_slack" | "unexplained" if !self.covers_everything() => (
+                "unknown",
+                format!(
+                    "It cannot be told: {size} may be older than the recording. See whether it grows, or profile from the start."
+                ),
+            ),
+            "allocator_slack" | "unexplained" if is_blind => {
+                ("unknown", "It cannot be told, since the profile is blind or incomplete.".into())
+            }
+            "allocator_slack"
+                if largest.bytes < 3 * self.process.health.interval_bytes
+                    || largest.bytes as i64 <= self.live_heap().high - self.live_heap().value =>
+            {
+                (
+                    "unknown",
+                    "The interval is too large to tell live heap from slack; record with a smaller one."
+                        .into(),
+                )
+            }
+            "allocator_slack" => (
+                "fragmentation",
+                format!(
+                    "This looks like fragmentation: the allocator keeps {size} that the program has freed."
+                ),
+            ),
+            "direct_mappings" => {
+                let most =
+                    self.mappings.first().map(|(line, _)| format!(", most from {}", words::site(line)));
+                (
+                    "outside the heap",
+                    format!("{outside} {size} in the program's own mappings{}.", most.unwrap_or_default()),
+                )
+            }
+            "thread_stacks" => (
+                "outside the heap",
+                format!(
+                    "{outside} {size} in {}; look for threads that are never joined.",
+                    largest.remark.replace("stack", "thread stack")
+                ),
+            ),
+            "file_backed" => (
+                "outside the heap",
+                format!("{outside} {size} of mapped files, which the kernel can take back."),
+            ),
+            "unexplained" => (
+                "outside the heap",
+                format!("{outside} {size} was mapped without libc's mmap, as some runtimes do."),
+            ),
+            _ => ("outside the heap", format!("{outside} {size} of {}.", largest.name)),
+        }
+    }
+
+    fn heading(&self) -> String {
+        let (process, Residence { time_ns, swapped, .. }) = (self.process, self.residence);
+        let is_now = process.health.state() == State::Running
+            && process.duration_ns.saturating_sub(*time_ns) < 1_000_000_000;
+        let when = if is_now {
+            String::new()
+        } else {
+            format!(" after {} of {}", time(*time_ns), time(process.duration_ns))
+        };
+        let swapped =
+            if *swapped > 0 { format!(", and {} swapped out", bytes(*swapped)) } else { String::new() };
+        format!(
+            "{} {}: {} resident{when}{swapped}",
+            printable(process.name()),
+            process.pid,
+            bytes(self.total())
+        )
+    }
+
+    fn percent(&self, part: &Part) -> String {
+        words::percent(100.0 * part.bytes as f64 / self.total().max(1) as f64)
+    }
+
+    pub fn print(&self, out: &mut impl Write) -> io::Result<()> {
+        writeln!(out, "{STRONG}{}{STRONG:#}\n{}\n", self.heading(), self.verdict().1)?;
+        let mut table = Table::default();
+        self.parts().iter().for_each(|part| {
+            table.add(
+                vec![bytes(part.bytes), self.percent(part)],
+                format!("{:15}  {}", part.name, part.remark),
+            )
+        });
+        table.print(out)?;
+        if !self.mappings.is_empty() {
+            let mut table = Table::new(&["resident", "reserved"], "mapped by");
+            for (line, [reserved, resident]) in self.mappings.iter().take(SHOWN_MAPPINGS) {
+                table.add(vec![bytes(*resident), bytes(*reserved)], words::site(line));
+            }
+            writeln!(out).and_then(|()| table.print(out))?;
+        }
+        writeln!(out)
+    }
+
+    pub fn as_html(&self) -> Markup {
+        html! {
+            p.verdict { (self.verdict().1) }
+            p.note { (self.heading()) }
+            table {
+                @for part in self.parts().iter().filter(|part| part.bytes > 0) {
+                    tr { td style={ "--share:" (self.percent(part)) } { (bytes(part.bytes)) } td { (self.percent(part)) } td { (part.name) " " small { (part.remark) } } }
+                }
+            }
+        }
+    }
+
+    /// `docs/reference.md` describes it.
+    pub fn as_json(&self) -> Value {
+        let mapping = |(line, [reserved, resident]): &(Line, [u64; 2])| json!({ "function": *line.function, "file": *line.file, "line": line.number, "reserved_bytes": reserved, "resident_bytes": resident });
+        let (verdict, sentence) = self.verdict();
+        json!({
+            "pid": self.process.pid,
+            "name": self.process.name(),
+            "resident_bytes": self.total(),
+            "parts": self.parts().iter().map(|part| (part.key, part.bytes)).collect::<Value>(),
+            "live_but_not_resident_bytes": self.residence.absent_heap,
+            "swapped_bytes": self.residence.swapped,
+            "mappings": self.mappings.iter().map(mapping).collect::<Value>(),
+            "verdict": verdict,
+            "sentence": sentence,
+        })
+    }
+}
