@@ -7,12 +7,13 @@ use regex::Regex;
 
 use crate::{Line, Process, Totals};
 
-/// The functions that only pass a request on to `malloc`. It matches a name up to its parameters, and
-/// is in the syntax that Go's pprof reads too.
+/// The functions that only pass a request on to `malloc` or the shim. It matches a name up to its parameters,
+/// and is in the syntax that Go's pprof reads too.
 pub const ALLOCATORS: &str = concat!(
     r"operator new(\[\])?",
     r"|(__rustc::)?__(rust|rdl|rg)_(alloc|alloc_zeroed|realloc)",
     r"|<?(alloc::alloc|std::sys::(pal::unix::)?alloc|std::alloc::System)[: ].*",
+    r"|heapd_allocated|<?heapd_alloc::.*",
 );
 
 /// The allocators' own entry points, with which other tools' stacks end.

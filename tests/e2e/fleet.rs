@@ -39,6 +39,8 @@ fn pprof_reads_both_profiles_and_an_ended_process() {
             assert_has(&top, &format!("Type: {view}"));
             assert_has(top.lines().find(|row| row.ends_with("puppet_leak")).unwrap(), bytes);
         }
+        let peak = lab.json(&format!("top {} --profile peak", base.replace("debug/pprof", "trace")));
+        assert_eq!(heapd_tests::profiles::row(&peak, "puppet_leak")["flat"]["value"], 9000);
     };
     check();
     puppet.finish();

@@ -1,5 +1,6 @@
 //! One binary, so that the product is built and linked against once.
 
+mod allocators;
 mod attach;
 mod attach_harm;
 mod debug_files;
@@ -11,11 +12,14 @@ mod health;
 mod hostile;
 mod hosts;
 mod inputs;
+mod leaks;
 mod limits;
 mod listings;
 mod numbers;
 mod outages;
 mod pages;
+mod peak;
+mod residence;
 mod rules;
 mod run;
 mod service;
@@ -24,5 +28,6 @@ mod stacks;
 mod symbols;
 mod systemd;
 mod terminal;
+mod timeline;
 mod top;
 mod users;

@@ -10,7 +10,7 @@ const PRELUDE: &str = r#"
     set -euo pipefail; cd /tmp
     puppet() {
         local name=$1; shift; mkfifo -m 666 /run/$name.in /run/$name.out
-        systemd-run -q -u "$name" "$@" sh -c "exec puppet 0<>/run/$name.in 1<>/run/$name.out"
+        systemd-run -q -u "$name" "$@" sh -c "exec ${program:-puppet} 0<>/run/$name.in 1<>/run/$name.out"
         read -r < /run/$name.out
     }
     order() { echo "${@:2}" > /run/$1.in; read -r < /run/$1.out; }
@@ -30,8 +30,9 @@ impl Machine {
         let (lab, template) = (Lab::default(), heapd_tests::target_dir().join("systemd-root"));
         Command::new(asset("systemd-root")).arg(&template).succeed();
         lab.build("programs/puppet.c");
+        lab.build("programs/memory.c");
         let install = r#"cp -a "$1" root; cd root
-            install "$2"/heap{d,ctl} ../puppet usr/bin; install -m 644 "$2"/libheapshim.so usr/lib
+            install "$2"/heap{d,ctl} ../puppet ../memory usr/bin; install -m 644 "$2"/libheapshim.so usr/lib
             cp "$3"/heapd*.{service,socket} lib/systemd/system; cp "$3"/user/* usr/lib/systemd/user
             install -Dm 644 "$3"/heapd.toml etc/heapd/heapd.toml
             install -Dm 644 "$3"/preload.conf etc/systemd/system/preloaded.service.d/heapd.conf"#;
@@ -84,6 +85,7 @@ fn the_service_from_its_start_through_restarts() {
     the_units_are_sound(&machine);
     a_unit_is_preloaded_and_a_sandboxed_one_attached(&machine);
     a_restart_loses_nothing(&machine);
+    a_restart_keeps_mappings(&machine);
     a_kill_loses_no_live_block(&machine);
     a_user_has_a_daemon_of_their_own(&machine);
 }
@@ -122,6 +124,16 @@ fn a_restart_loses_nothing(machine: &Machine) {
         heapctl ps --all | grep -c '!' || true"#;
     let ended = "2.0 MiB  puppet_leak\n5.0 MiB  puppet_leak\n";
     assert_eq!(machine.run(script), format!("{}{ended}0\n", "1.0 MiB 8.0 MiB puppet_leak\n".repeat(4)));
+}
+
+fn a_restart_keeps_mappings(machine: &Machine) {
+    let script = r#"
+        program=memory puppet mapper -E LD_PRELOAD=libheapshim.so; order mapper mappings
+        heapctl top "$(pid mapper)" --heap mmap | grep MiB.*map_ > before
+        systemctl restart heapd
+        heapctl top "$(pid mapper)" --heap mmap | grep MiB.*map_ | diff before -
+        order mapper mappings; heapctl top "$(pid mapper)" --heap mmap -n 1 | tail -n 1; systemctl stop mapper"#;
+    assert!(machine.run(script).trim().starts_with("18.0 MiB"));
 }
 
 /// The kills fall in the middle of booking, and `churn` must still come out with nothing live.

@@ -36,6 +36,10 @@ static void live(void) {
     for (int i = 0; i < 50000; i++) escape(filled(2000));
 }
 
+static void tiny(void) {
+    for (int i = 0; i < 2000000; i++) escape(filled(i % 100 ? 1 + i % 20 : 1 + i / 100 % 3000));
+}
+
 static void fragments(void) {
     static void *blocks[50000];
     for (int i = 0; i < 50000; i++) blocks[i] = filled(2000);
@@ -87,7 +91,7 @@ int main(void) {
     const struct {
         const char *name;
         void (*use)(void);
-    } ways[] = {WAY(mappings), WAY(live), WAY(fragments), WAY(reserve), WAY(untouched), WAY(file), WAY(shared), WAY(threads)};
+    } ways[] = {WAY(mappings), WAY(live), WAY(tiny), WAY(fragments), WAY(reserve), WAY(untouched), WAY(file), WAY(shared), WAY(threads)};
     char line[64];
     put(STDOUT_FILENO, "done\n");
     while (fgets(line, sizeof line, stdin)) {

@@ -3,6 +3,7 @@
 //! The kernel says how much of each area is resident, and the books say whose the area is. Reading that
 //! walks the page tables, and holds up the process's `mmap` calls meanwhile: about 10 ms for each GiB.
 
+mod rounding;
 mod smaps;
 
 use std::io;
@@ -13,6 +14,7 @@ use foldhash::HashMap;
 use heapd_protos::chronicle::Residence;
 use procfs::process::Process;
 
+use self::rounding::Rounding;
 use self::smaps::{Area, Pagemap};
 use crate::books::{Block, Owned};
 
@@ -161,6 +163,7 @@ fn is_profilers(area: &Area, earlier: &[Area]) -> bool {
 /// Until now, all the allocator's memory has been counted as slack.
 fn separate_live_heap(parts: &mut Residence, evidence: &Evidence, areas: &[Area], pagemap: &mut Pagemap) {
     let (mut live, mut looks) = (0u64, 0..MAX_LARGE_BLOCKS);
+    let (rounding, mut extra_bytes) = (Rounding::of(areas), 0.0);
     for &(address, Block { size_bytes, bytes, .. }) in &evidence.blocks {
         let resident = match address.filter(|_| size_bytes >= LARGE_BLOCK_BYTES && looks.next().is_some()) {
             Some(start) => {
@@ -175,6 +178,9 @@ fn separate_live_heap(parts: &mut Residence, evidence: &Evidence, areas: &[Area]
             }
             None => bytes,
         };
+        if size_bytes < LARGE_BLOCK_BYTES {
+            extra_bytes += bytes as f64 / size_bytes.max(1) as f64 * rounding.extra_bytes(size_bytes) as f64;
+        }
         live = live.saturating_add(resident);
         parts.absent_heap = parts.absent_heap.saturating_add(bytes.saturating_sub(resident));
         parts.live_heap_variance += resident as f32 * (bytes - size_bytes) as f32;
@@ -183,5 +189,7 @@ fn separate_live_heap(parts: &mut Residence, evidence: &Evidence, areas: &[Area]
     let unplaced = live.saturating_sub(parts.slack).min(parts.unexplained);
     parts.unexplained -= unplaced;
     parts.live_heap = live.min(parts.slack + unplaced);
-    parts.slack = parts.slack + unplaced - parts.live_heap;
+    let rest = parts.slack + unplaced - parts.live_heap;
+    parts.rounding = rest.min(extra_bytes as u64);
+    parts.slack = rest - parts.rounding;
 }

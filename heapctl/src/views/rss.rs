@@ -97,7 +97,7 @@ impl<'a> Breakdown<'a> {
         Estimate { low: estimate.low.max(0), ..estimate }
     }
 
-    fn parts(&self) -> [Part; 9] {
+    fn parts(&self) -> [Part; 10] {
         let it = self.residence;
         let remark =
             |applies: bool, text: String| if applies { printable(&text).into() } else { String::new() };
@@ -117,6 +117,12 @@ impl<'a> Breakdown<'a> {
                 "live heap",
                 it.live_heap,
                 Vec::from_iter([interval, absent].into_iter().filter(|it| !it.is_empty())).join("; "),
+            ),
+            part(
+                "block_overhead",
+                "block overhead",
+                it.rounding,
+                remark(it.rounding > 0, "headers and size classes".into()),
             ),
             part("allocator_slack", "allocator slack", it.slack, older),
             part(
@@ -169,6 +175,12 @@ impl<'a> Breakdown<'a> {
                 "live heap",
                 format!(
                     "This is live heap with no sign of a leak so far: `heapctl top` shows what holds the {size}."
+                ),
+            ),
+            "block_overhead" => (
+                "live heap",
+                format!(
+                    "This is live heap in tiny blocks, to which the allocator adds {size}: `heapctl top --sample-type inuse_objects` shows whose."
                 ),
             ),
             "allocator_slack" | "unexplained" if !self.covers_everything() => (
