@@ -16,7 +16,9 @@ fn counters_follow_the_heap_the_mappings_and_rss() {
     let _heapd = lab.heapd();
     let mut host = lab.preloaded(&lab.build("programs/memory.c"), "512k", "ring").ready();
     lab.dump(host.order("mappings").order("shared").pid());
-    let [rows] = perfetto(&lab.path("dump.pftrace"), [HIGHEST]);
+    let by_heap = "select heap_name, sum(size) size from heap_profile_allocation group by 1 order by 1 desc";
+    let [rows, heaps] = perfetto(&lab.path("dump.pftrace"), [HIGHEST, by_heap]);
+    assert_eq!(heaps[0], json!({ "heap_name": "mmap", "size": 80 * MIB }));
     assert_eq!(Vec::from_iter(rows.iter().map(|row| &row["name"])), ["Live heap", "Mapped memory", "RSS"]);
     let [live, mapped, resident] = [0, 1, 2].map(|row| rows[row]["bytes"].as_u64().unwrap() / MIB);
     assert!((32..=33).contains(&live) && mapped == 80 && (64..80).contains(&resident), "{rows:?}");

@@ -74,7 +74,7 @@ impl Pagemap {
         (!is_plain)
             .then(|| self.present(range))
             .flatten()
-            .map_or(in_proportion, |present| present.min(bytes).min(area.resident))
+            .map_or(in_proportion, |present| present.min(area.resident))
     }
 
     fn present(&mut self, range: Range<u64>) -> Option<u64> {
@@ -86,8 +86,14 @@ impl Pagemap {
         for first in pages.clone().step_by(CHUNK_PAGES) {
             let mut entries = vec![0u64; CHUNK_PAGES.min((pages.end - first) as usize)];
             self.file.as_ref()?.read_exact_at(object::bytes_of_slice_mut(&mut entries), 8 * first).ok()?;
-            present += entries.iter().filter(|&entry| entry & PRESENT != 0).count() as u64;
+            let within =
+                |page: u64| range.end.min((page + 1) * page_bytes) - range.start.max(page * page_bytes);
+            present += (first..)
+                .zip(entries)
+                .filter(|(_, entry)| entry & PRESENT != 0)
+                .map(|(page, _)| within(page))
+                .sum::<u64>();
         }
-        Some(present * page_bytes)
+        Some(present)
     }
 }

@@ -6,7 +6,7 @@ use foldhash::HashMap;
 use heapd_protos::perfetto as proto;
 
 use super::tables::Tables;
-use super::{LEAF, NO_MODULE};
+use super::{LEAF, NO_MODULE, OTHER_LEAF};
 use crate::demangle::demangle;
 use crate::health::{Coverage, Health, State};
 use crate::input::{ReadError, text};
@@ -103,7 +103,8 @@ impl Heap {
             None if frame.function_name_id() != 0 => return Err(ReadError::Dangling("name")),
             name => name.map(|name| text::<String>(name)).unwrap_or_default(),
         };
-        let index = (module.is_some() || name != LEAF).then_some(self.process.frames.len() as u32);
+        let is_leaf = module.is_none() && (name == LEAF || name.starts_with(OTHER_LEAF));
+        let index = (!is_leaf).then_some(self.process.frames.len() as u32);
         self.frames.insert(id, (*frame, index));
         let label = address_label(module.map(|at| &self.process.modules[at as usize]), frame.rel_pc());
         let line = (name != label && !name.is_empty()).then(|| Line {

@@ -29,3 +29,5 @@ const MALLOC_HEAP: &str = "libc.malloc";
 const NO_MODULE: &str = "/[no module]";
 /// Ends every stack. Perfetto counts a leaf's bytes once for each function inlined in it.
 const LEAF: &str = "malloc";
+/// How it begins in other heaps. Some versions of Perfetto draw all heaps in one graph.
+const OTHER_LEAF: &str = "[heap ";

@@ -12,7 +12,7 @@ use prost::Message;
 
 use super::{
     CLOCK_BOOTTIME, CLOCK_MONOTONIC_COARSE, CLOCK_REALTIME, LEAF, MALLOC_HEAP, NEEDS_STATE, NO_MODULE,
-    STATE_CLEARED, Symbols, tracks,
+    OTHER_LEAF, STATE_CLEARED, Symbols, tracks,
 };
 use crate::health::{Coverage, Health, State};
 use crate::stories::{self, Chronicle, Story};
@@ -213,7 +213,8 @@ impl Sequence {
         let mappings: Vec<u64> =
             process.modules.iter().map(|module| self.modules.id(module.clone())).collect();
         let no_module = self.modules.id(Module { path: NO_MODULE.into(), ..Module::default() });
-        let leaf = self.frames.id((no_module, 0, self.names.id(LEAF.into()))) as u32;
+        let leaf = if process.heap.is_empty() { LEAF } else { &format!("{OTHER_LEAF}{}]", process.heap) };
+        let leaf = self.frames.id((no_module, 0, self.names.id(leaf.into()))) as u32;
         let frames: Vec<u32> = (process.frames.iter())
             .map(|frame| {
                 let name = process.lines(frame).last().map(|line| line.function.clone()).unwrap_or_default();

@@ -48,8 +48,11 @@
     return element;
   }
 
+  let selected = { from: start, to: start };
+
   /** @param {number} from @param {number} to */
   function select(from, to) {
+    selected = { from, to };
     const isAll = x(to) - x(from) < 4;
     if (isAll) [from, to] = [start, end];
     selection.setAttribute("x", `${x(from)}`);
@@ -93,7 +96,7 @@
       return [mark, shape("text", { x: left, y: 10 }, name)];
     });
     chart.replaceChildren(...grid, ...ticks, selection, ...curves.reverse(), ...marks);
-    select(start, start);
+    select(selected.from, selected.to);
   }
 
   /** @type {number | null} */
