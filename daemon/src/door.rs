@@ -98,6 +98,10 @@ impl Door {
                 return Err(ErrorKind::WouldBlock.into());
             }
             let Ok(connection) = Connection::new(self.listener.accept()?.0).map(Arc::new) else { continue };
+            // What this process was before an exec has sent its hello by now, and must be admitted first.
+            waiting.retain(|_, earlier| {
+                earlier.connection.peer.pid != connection.peer.pid || self.hear(earlier)
+            });
             let seat = self.registry.accounts.take(connection.peer.rights.uid, Resource::Connections, 1);
             let mut visitor = Visitor {
                 connection: connection.clone(),

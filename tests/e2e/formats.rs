@@ -46,7 +46,11 @@ fn a_large_dump_is_continued_and_a_leak_after_it_still_shows() {
     assert_eq!(agreed(&lab, &run, "puppet_leak"), [5000, 5, 5000, 5]);
 
     let packets = Trace::decode(&*std::fs::read(&run.trace).unwrap()).unwrap().packet;
-    let parts: Vec<_> = packets.into_iter().filter_map(|packet| packet.profile_packet).collect();
+    let parts: Vec<_> = packets
+        .into_iter()
+        .filter_map(|it| it.profile_packet)
+        .filter(|it| !it.process_dumps.is_empty())
+        .collect();
     assert!(parts.len() > 1);
     for (index, part) in parts.iter().enumerate() {
         assert_eq!((part.index(), part.continued()), (index as u64, index + 1 < parts.len()));

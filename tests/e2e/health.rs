@@ -58,7 +58,7 @@ fn a_profile_that_rests_on_little_says_so() {
     let lab = Lab::default();
     let program = lab.build("hosts/baseline.c");
     assert_has(&lab.run(&format!("--interval 1t {program}")).finished.stderr, "nothing was sampled");
-    assert_has(&lab.run(&format!("--interval 8m {program}")).finished.stderr, " ± ");
+    assert_has(&lab.run(&format!("--interval 8m {program}")).finished.stderr, "(95%: ");
 }
 
 #[test]

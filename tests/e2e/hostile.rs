@@ -19,6 +19,7 @@ use heapd_wire::shared::Layout;
 use nix::fcntl::{FcntlArg, SealFlag, fcntl};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use nix::sys::signal::Signal;
 use nix::sys::socket::{ControlMessage, MsgFlags, sendmsg};
 use object::{Object, ObjectSymbol};
 
@@ -112,6 +113,19 @@ fn garbage_on_the_socket() {
     }
     scene.assert_well();
     assert_eq!(scene.own_profile().health.state(), State::Corrupt);
+}
+
+#[test]
+fn a_slow_hello_does_not_displace_the_program_that_came_after_it() {
+    let lab = Lab::default();
+    let (heapd, mut before_exec) = (lab.heapd(), connect(&lab));
+    lab.ask("ps");
+    heapd.signal(Signal::SIGSTOP);
+    let _after_exec = greet(&lab);
+    before_exec.write_all(&hello(Layout::for_interval(1).without_ring())).unwrap();
+    drop(before_exec);
+    heapd.signal(Signal::SIGCONT);
+    assert_eq!(lab.dump(std::process::id()).health.state(), State::Running);
 }
 
 #[test]

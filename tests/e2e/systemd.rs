@@ -15,7 +15,7 @@ const PRELUDE: &str = r#"
     }
     order() { echo "${@:2}" > /run/$1.in; read -r < /run/$1.out; }
     pid() { systemctl show -P MainPID "$1"; }
-    leaked() { heapctl dump "$(pid "$1")" -o /dev/null 2>&1 | grep -o '.*puppet_leak' | xargs; }
+    leaked() { heapctl dump "$(pid "$1")" -o /dev/null |& tee /run/dump | grep -o '.*puppet_leak' | xargs || ! cat /run/dump; }
     logged() { until journalctl -qu heapd -o cat | grep "$1"; do sleep 0.1; done; }
 "#;
 

@@ -80,7 +80,12 @@ fn symbols_come_only_from_files_that_the_user_can_read() {
     lab.shell("chmod 711 puppet").succeed();
     let [root, alice] = [0, ALICE].map(|user| {
         let mut puppet = by(user, lab.preloaded(&program, "1", "ring")).ready();
-        lab.dump(puppet.order("leak 1 77").pid())
+        // heapctl adds the symbols that its own user can read.
+        by(user, lab.heapctl(&format!("dump {} -o {user}.pftrace", puppet.order("leak 1 77").pid())))
+            .succeed();
+        heapd_profile::perfetto::read(&std::fs::read(lab.path(&format!("{user}.pftrace"))).unwrap())
+            .unwrap()
+            .remove(0)
     });
     assert_eq!([&root, &alice].map(|process| under(process, "puppet_leak").live_bytes()), [77, 0]);
     assert_has(alice.modules[0].missing_symbols.as_ref().unwrap(), "Permission denied");
