@@ -12,7 +12,7 @@ pub struct Suppressions {
 pub enum Mistake {
     #[error("line {0} would suppress everything; name a function, a file or a module")]
     Everything(usize),
-    #[error("line {0} is not UTF-8 text; save the file as UTF-8")]
+    #[error("line {0} has a NUL or a lone CR; save the file as UTF-8, with LF or CRLF")]
     NotText(usize),
     #[error("it has too many patterns; join some with *")]
     TooMany,
