@@ -8,7 +8,8 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::time::Duration;
 
-use heapd_profile::{health, perfetto};
+use heapd_profile::health::{self, State};
+use heapd_profile::perfetto;
 use heapd_protos::control::Entry;
 use heapd_wire::hello::Hello;
 use heapd_wire::slots;
@@ -195,7 +196,7 @@ impl Registry {
         let unsaved: Vec<_> =
             self.entries.lock().archive.kept().filter(|kept| !kept.is_saved).cloned().collect();
         for kept in unsaved.iter().filter(|kept| self.saves_at_exit(&kept.entry)) {
-            self.save(kept.id, &kept.entry, "exit", &kept.trace);
+            self.save(kept.id, &kept.entry, ending(&kept.entry), &kept.trace);
         }
     }
 
@@ -231,7 +232,7 @@ impl Registry {
         let is_saved = self.saves_at_exit(&entry)
             && (Duration::from_nanos(entry.duration_ns) >= LONG_LIFE
                 || self.store.as_ref().is_some_and(|store| store.allows(entry.uid, per_minute)))
-            && self.save(id, &entry, "exit", &trace);
+            && self.save(id, &entry, ending(&entry), &trace);
         Kept { id, entry, trace, is_saved }
     }
 
@@ -283,5 +284,15 @@ impl Registry {
             && !later.is_attached
             && same_owner
             && (later.pid(), later.hello.start_ticks) == (earlier.pid(), earlier.hello.start_ticks)
+    }
+}
+
+/// The trigger that a last profile is saved under.
+fn ending(entry: &Entry) -> &'static str {
+    match entry.health.as_ref().map(|health| health.state()) {
+        Some(State::Ended) => "exit",
+        Some(State::Replaced) => "exec",
+        Some(State::Detached) => "detach",
+        _ => "stop",
     }
 }

@@ -57,6 +57,16 @@ fn growth_and_rss_save_once_each_time_that_they_are_passed() {
 }
 
 #[test]
+fn a_detached_process_is_not_said_to_have_exited() {
+    let Some(lab) = has_root().then(Lab::public) else { return };
+    let mut heapd = heapd(&lab, "");
+    let mut puppet = lab.bare_puppet("");
+    lab.attach(puppet.pid(), "1");
+    lab.detach(puppet.order(&format!("leak 2 {MIB}")).pid());
+    assert_has(&heapd.await_log("saved"), ".detach.2.0MiB");
+}
+
+#[test]
 fn saves_are_limited_in_rate_and_the_rest_are_saved_at_shutdown() {
     let lab = Lab::default();
     let mut first = heapd(&lab, "[triggers]\nevery = '10ms'\nsaves_per_minute = 3");
