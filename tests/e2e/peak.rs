@@ -34,21 +34,35 @@ fn a_spike_shows_at_the_default_interval() {
     assert_eq!(row(&lab.json("top run.pftrace --profile peak"), "spike")["flat"]["value"], 64 * MIB);
 }
 
-/// The highest of many estimates of a flat heap lies about three standard deviations too high.
-#[test]
-fn the_peak_of_a_flat_heap_is_not_biased_upwards() {
-    const RUNS: u32 = 30;
+/// How far the mean peak of a flat heap lies above the truth, in standard deviations of one estimate.
+fn excess(mode: &str, runs: u32) -> f64 {
     const INTERVAL: f64 = 65536.0;
     let lab = Lab::default();
     let program = lab.build("programs/lifetimes.c");
     let peak = |seed: u32| {
-        lab.run_command(&format!("--interval {INTERVAL} {program} flat"))
+        lab.run_command(&format!("--interval {INTERVAL} {program} {mode}"))
             .env("HEAPSHIM_SEED", seed.to_string())
             .succeed();
         lab.json("top run.pftrace --profile peak")["total"]["value"].as_f64().unwrap()
     };
-    let (mean, truth) = ((1..=RUNS).map(peak).sum::<f64>() / f64::from(RUNS), (8 * MIB) as f64);
+    let (mean, truth) = ((1..=runs).map(peak).sum::<f64>() / f64::from(runs), (8 * MIB) as f64);
+    (mean - truth) / (truth * INTERVAL).sqrt()
+}
+
+/// The highest of many estimates of a flat heap lies about three standard deviations too high.
+#[test]
+fn the_peak_of_a_flat_heap_is_not_biased_upwards() {
+    const RUNS: u32 = 30;
+    let excess = excess("flat-then-freed", RUNS);
     // The peak rests on half of the samples.
-    let deviation = (2.0 * truth * INTERVAL / f64::from(RUNS)).sqrt();
-    assert!((mean - truth).abs() < 4.0 * deviation, "{mean} is not {truth} ± {deviation}");
+    assert!(excess.abs() < 4.0 * (2.0 / f64::from(RUNS)).sqrt(), "{excess}");
+}
+
+/// It is then the larger of two estimates with variances 2 and 1, which gives the moments below.
+#[test]
+fn a_peak_is_no_lower_than_the_present() {
+    const RUNS: u32 = 150;
+    let mean = (3.0 / std::f64::consts::TAU).sqrt();
+    let (excess, variance) = (excess("flat", RUNS), 1.5 - mean * mean);
+    assert!((excess - mean).abs() < 4.0 * (variance / f64::from(RUNS)).sqrt(), "{excess}");
 }

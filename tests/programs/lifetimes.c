@@ -1,5 +1,6 @@
 // lifetimes spike: holds 8 MiB throughout, and 64 MiB more for 50 ms.
 // lifetimes flat: holds 8 MiB in blocks of 1 KiB, which it replaces 100 times over.
+// lifetimes flat-then-freed: the same, and then frees them.
 #include "../hosts/host.h"
 
 enum { BLOCKS = 8192 };
@@ -29,8 +30,9 @@ NOINLINE static void afterwards(void) { escape(malloc(16 * MIB)); }
 int main(int argc, char **argv) {
     CHECK(argc == 2);
     renew_base();
-    if (!strcmp(argv[1], "flat")) {
+    if (strcmp(argv[1], "spike")) {
         for (int round = 0; round < 100; round++) renew_base();
+        for (int i = 0; i < BLOCKS && !strcmp(argv[1], "flat-then-freed"); i++) free(base[i]);
         return 0;
     }
     spike();

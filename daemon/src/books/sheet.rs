@@ -69,7 +69,7 @@ impl Sheet {
             stack.settle(self.peaks[stack.class()].number, elapsed_ns);
             at_peak[stack.class()] = at_peak[stack.class()].saturating_add(stack.share_of_peak().bytes);
         }
-        // This moment was not picked for its luck either, and a peak below it would be absurd.
+        // A peak below the present would be absurd. The floor lifts a flat heap's mean peak, and shrinks its error.
         let is_now = [0, 1, 2].map(|class| self.peaks[class].live_bytes > at_peak[class]);
         let (step_ns, steps) = history::steps(elapsed_ns);
         let page = |heap: Heap| {

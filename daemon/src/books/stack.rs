@@ -28,12 +28,12 @@ pub struct Live {
 }
 
 impl Live {
-    /// Blocks and bytes, as estimated from the witnesses alone or from the others alone. The sampled block
-    /// itself is certain, so it counts in both.
-    pub fn half(&self, of_witnesses: bool) -> [u64; 2] {
+    /// Its part in the witnesses' estimate of blocks and bytes. The sampled block itself is certain, so it
+    /// counts either way. That makes the estimate unbiased whichever blocks the other half holds.
+    fn testimony(&self) -> [u64; 2] {
         let certain = [self.blocks.min(1), self.size_bytes];
         let double = |all: u64, certain: u64| all.saturating_add(all - certain);
-        if self.is_witness == of_witnesses {
+        if self.is_witness {
             [double(self.blocks, certain[0]), double(self.bytes, certain[1])]
         } else {
             certain
@@ -144,13 +144,13 @@ impl Stack {
 
     pub fn add(&mut self, live: &Live) {
         self.allocated = self.allocated.plus(Weight::of(live));
-        self.witnessed = [0, 1].map(|at| self.witnessed[at].wrapping_add(live.half(true)[at]));
+        self.witnessed = [0, 1].map(|at| self.witnessed[at].wrapping_add(live.testimony()[at]));
     }
 
     pub fn remove(&mut self, live: &Live, time_ns: u64) {
         let weight = Weight::of(live);
         self.freed = self.freed.plus(weight);
-        self.witnessed = [0, 1].map(|at| self.witnessed[at].wrapping_sub(live.half(true)[at]));
+        self.witnessed = [0, 1].map(|at| self.witnessed[at].wrapping_sub(live.testimony()[at]));
         if time_ns.saturating_sub(live.born_ns) <= TEMPORARY_NS {
             self.temporary = self.temporary.plus(weight);
         }
