@@ -5,6 +5,7 @@ use std::path::PathBuf;
 
 use heapd_profile::health::State;
 use heapd_tests::profiles::under;
+use heapd_tests::readers::perfetto;
 use heapd_tests::{Lab, Launch, MIB, Running, assert_has, has_root, poll};
 use nix::sys::signal::Signal;
 
@@ -53,6 +54,11 @@ fn growth_and_rss_save_once_each_time_that_they_are_passed() {
         &lab.heapctl(&format!("saved {} -o a.pb.gz", names[0])).succeed().stderr,
         "20.0 MiB  puppet_leak",
     );
+    lab.heapctl(&format!("saved {} -o a.pftrace", names[2])).succeed();
+    let query =
+        "select extract_arg(arg_set_id, 'debug.detail') why from slice where name = 'trigger' order by ts";
+    let [events] = perfetto(&lab.path("a.pftrace"), [query]);
+    assert_eq!(Vec::from_iter(events.iter().map(|event| &event["why"])), ["growth", "growth", "rss"]);
     lab.heapctl("saved ../heapd.toml").finish().expect_error(2, "no saved profile");
 }
 

@@ -36,9 +36,11 @@ fn an_allocator_that_the_shim_cannot_see_is_named() {
     for flags in [hidden, &format!("{hidden} -s")] {
         let run = lab.run(&lab.build_with("hosts/baseline.c", flags));
         assert_has(&run.finished.stderr, "jemalloc is linked into the program");
+        assert_has(&run.finished.stderr, "heapd.h or the heapd-alloc crate");
     }
     let run = lab.run(&lab.build("hosts/own_malloc.c"));
     assert_has(&warnings(&run.processes[0]), "own_malloc defines its own malloc");
+    assert_has(&warnings(&run.processes[0]), "named heap with heapd.h");
 }
 
 #[test]

@@ -128,10 +128,12 @@ fn names_paths_and_source_stay_text() {
     assert_eq!(lab.ask("flame run.pftrace --folded"), format!("main;{} 1048576\n", NAME.replace(';', "；")));
 
     let script = r##"for (const row of await page.locator("#functions tbody tr").all()) await row.click();
-        return [await page.locator("img, i, script:text-is('alert(2)')").count(), await page.locator(":root").textContent()];"##;
-    for (command, file) in [("flame", "a.svg"), ("weblist .", "a.html"), ("report", "b.html")] {
+        return [await page.locator("img, i, script").count(), await page.locator(":root").textContent()];"##;
+    for (command, file, own_scripts) in
+        [("flame", "a.svg", 1), ("weblist .", "a.html", 0), ("report", "b.html", 5)]
+    {
         let shown = page(&lab, &format!("{command} run.pftrace"), file, script);
-        assert_eq!(shown[0], 0);
+        assert_eq!(shown[0], own_scripts);
         assert_has(shown[1].as_str().unwrap(), NAME);
         assert!(command == "flame" || shown[1].as_str().unwrap().contains("<script>alert(2)</script> &amp;"));
     }
