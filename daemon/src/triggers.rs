@@ -81,9 +81,7 @@ impl Watch {
         let cgroup = triggers
             .cgroup_percent
             .and_then(|percent| Some((cgroups.percent_used(&process()?)?, percent.into())));
-        let rss = triggers
-            .rss
-            .and_then(|bytes| Some((process()?.statm().ok()?.resident * procfs::page_size(), bytes)));
+        let rss = triggers.rss.and_then(|bytes| Some((crate::residence::total_bytes(&process()?)?, bytes)));
         let mut is_over = |index: usize, reading: Option<(u64, u64)>| {
             reading.is_some_and(|(figure, threshold)| {
                 self.is_spent[index] &=

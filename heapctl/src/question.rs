@@ -157,14 +157,17 @@ impl Question {
 }
 
 impl Answer {
+    /// Those that were asked for, and the others.
+    pub fn heaps(&self) -> impl Iterator<Item = &Process> {
+        self.profile.processes.iter().chain(&self.other_heaps)
+    }
+
     /// The remarks that are no warnings, fit to print.
     pub fn notes(&self) -> Vec<String> {
         let comments =
             self.profile.comments.iter().take(10).map(|comment| format!("The file says: {comment}"));
         let mut heaps = BTreeMap::<&str, u64>::new();
-        for process in
-            self.profile.processes.iter().chain(&self.other_heaps).filter(|_| self.blocks == Blocks::All)
-        {
+        for process in self.heaps().filter(|_| self.blocks == Blocks::All) {
             let live = heaps.entry(process.heap_name()).or_default();
             *live = live.saturating_add(process.totals().live_bytes());
         }

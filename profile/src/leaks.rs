@@ -44,7 +44,7 @@ pub enum TooLittle {
 }
 
 pub struct Findings {
-    /// The leaks first, and the fastest of them first.
+    /// In no order.
     pub suspects: Vec<Suspect>,
     pub duration_ns: u64,
     /// A slower leak would not have shown.
@@ -87,7 +87,7 @@ pub fn find(process: &Process, filter: &Filter) -> Result<Findings, TooLittle> {
             }
         }
     }
-    suspects.sort_by_key(|suspect| (suspect.verdict, -suspect.bytes_per_hour.value));
+
     // Growth is measured over 45% of the time, and chance may withhold half of the samples.
     let least_bytes = 2.0 * MIN_SAMPLES * process.health.interval_bytes as f64 / 0.45;
     let least_bytes_per_hour = if process.health.interval_bytes > 1 {

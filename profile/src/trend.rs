@@ -39,11 +39,8 @@ pub fn find(history: &[f64], noise: Noise) -> Option<Trend> {
     }
     // A leak that began late is steady only over a shorter stretch.
     let late = || (first < 0.3 * last).then(|| steady(&history[at(7)..], noise))?;
-    steady(&history[at(4)..], noise)
-        .filter(|it| it.is_certain)
-        .or_else(late)
-        .or_else(|| doubling(history, noise))
-        .or_else(|| steady(&history[at(4)..], noise))
+    let all_along = steady(&history[at(4)..], noise);
+    all_along.filter(|it| it.is_certain).or_else(late).or_else(|| doubling(history, noise)).or(all_along)
 }
 
 fn steady(window: &[f64], noise: Noise) -> Option<Trend> {

@@ -96,7 +96,7 @@ pub struct Stack {
     /// The fraction of a block that rounding has left over.
     pub carry: f64,
     /// What is live, by its witnesses.
-    pub witnessed: [u64; 2],
+    witnessed: [u64; 2],
     temporary: Weight,
     history: History,
     /// What was live and witnessed at the peak with this number. At any later one, it is as it is now.

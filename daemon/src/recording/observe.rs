@@ -11,6 +11,7 @@ use procfs::process::Process;
 
 use super::timeline::Timeline;
 use super::{Ledger, Recording};
+use crate::books::Books;
 use crate::feed::Feed;
 use crate::residence::{self, Evidence, Survey};
 
@@ -69,7 +70,7 @@ impl Recording {
     /// Runs on the worker, since a process can hold up whoever reads its memory map.
     pub fn survey(self: &Arc<Self>, how: Thoroughness) {
         let Some(process) = self.process().filter(|_| how != Thoroughness::Never) else { return };
-        let (began, resident_bytes) = (Instant::now(), resident_bytes(&process));
+        let (began, resident_bytes) = (Instant::now(), residence::total_bytes(&process).unwrap_or(0));
         let mut ledger = self.ledger.lock();
         if self.feed_books(&mut ledger, Feed::catch_up).is_none()
             || how == Thoroughness::IfCheap && resident_bytes > CHEAP_BYTES
@@ -109,12 +110,7 @@ impl Recording {
         (last.points, last.events) = (seen.timeline.points.clone(), seen.timeline.events.clone());
         let resident_bytes = last.points.last().map_or(0, |point| point.resident_bytes);
         last.points.retain(|point| point.time_ns < time_ns);
-        last.points.push(Point {
-            time_ns,
-            live_bytes: books.live_bytes(),
-            mapped_bytes: books.mapped_bytes(),
-            resident_bytes,
-        });
+        last.points.push(point(books, time_ns, resident_bytes));
         let end = ledger.end.as_ref();
         if let Some(dropped @ 1..) =
             end.map(|end| end.status.losses.dropped_samples.saturating_sub(seen.dropped_samples))
@@ -138,15 +134,13 @@ impl Recording {
     fn add_point(&self, ledger: &mut Ledger, time_ns: u64) -> u64 {
         let Ledger { books, seen, feed, .. } = ledger;
         let known = seen.timeline.points.last().map_or(0, |point| point.resident_bytes);
-        let resident_bytes = Some(self.process().as_ref().map_or(0, resident_bytes))
+        let resident_bytes = self
+            .process()
+            .as_ref()
+            .and_then(residence::total_bytes)
             .filter(|&bytes| bytes > 0)
             .unwrap_or(known);
-        seen.timeline.add(Point {
-            time_ns,
-            live_bytes: books.live_bytes(),
-            mapped_bytes: books.mapped_bytes(),
-            resident_bytes,
-        });
+        seen.timeline.add(point(books, time_ns, resident_bytes));
         let losses = feed.as_ref().map(|feed| feed.status().losses).unwrap_or_default();
         if let dropped @ 1.. = losses.dropped_samples.saturating_sub(seen.dropped_samples) {
             seen.dropped_samples = losses.dropped_samples;
@@ -168,6 +162,6 @@ impl Recording {
     }
 }
 
-fn resident_bytes(process: &Process) -> u64 {
-    process.statm().map_or(0, |statm| statm.resident * procfs::page_size())
+fn point(books: &Books, time_ns: u64, resident_bytes: u64) -> Point {
+    Point { time_ns, live_bytes: books.live_bytes(), mapped_bytes: books.mapped_bytes(), resident_bytes }
 }

@@ -41,6 +41,11 @@ pub struct Survey {
     pub by_stack: HashMap<u32, [u64; 2]>,
 }
 
+/// The kernel's count, which costs no walk.
+pub fn total_bytes(process: &Process) -> Option<u64> {
+    Some(process.statm().ok()?.resident * procfs::page_size())
+}
+
 /// Also returns the ranges where nothing is mapped. Only root sees into a process that is not `uid`'s.
 pub fn survey(process: &Process, uid: u32, mut evidence: Evidence) -> io::Result<(Survey, Vec<Range<u64>>)> {
     let file = process.open_relative("smaps").map_err(io::Error::other)?;

@@ -113,19 +113,13 @@ impl Check {
             }
         });
         let limits = [
-            ("live", Measure::InuseSpace, false, self.max_live),
-            ("allocated", Measure::AllocSpace, false, self.max_allocated),
-            ("peak", Measure::InuseSpace, false, self.max_peak),
-            ("growth", Measure::InuseSpace, true, growth),
+            ("live", &answer.stacks, Measure::InuseSpace, false, self.max_live),
+            ("allocated", &answer.stacks, Measure::AllocSpace, false, self.max_allocated),
+            ("peak", peak, Measure::InuseSpace, false, self.max_peak),
+            ("growth", &answer.stacks, Measure::InuseSpace, true, growth),
         ];
-        let limit = |(name, measure, is_growth, bytes): (_, _, _, Option<u64>)| {
-            Some(Limit {
-                stacks: if name == "peak" { peak } else { &answer.stacks },
-                name,
-                measure,
-                is_growth,
-                bytes: bytes?.try_into().unwrap_or(i64::MAX),
-            })
+        let limit = |(name, stacks, measure, is_growth, bytes): (_, _, _, _, Option<u64>)| {
+            Some(Limit { stacks, name, measure, is_growth, bytes: bytes?.try_into().unwrap_or(i64::MAX) })
         };
         limits.into_iter().filter_map(limit).collect()
     }

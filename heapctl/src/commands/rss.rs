@@ -6,6 +6,7 @@ use heapd_protos::control::Survey;
 use crate::arguments;
 use crate::input::Source;
 use crate::question::{Question, SOURCE_HELP, Wanted};
+use crate::views::leaks::Diagnosis;
 use crate::views::rss::Breakdown;
 use crate::views::terminal;
 
@@ -34,7 +35,8 @@ impl Rss {
     pub fn run(mut self) -> Result<()> {
         self.question.input.survey = Survey::Always;
         self.question.ask((&self.source, None), Wanted::default(), |answer| {
-            let (all, mut out) = (Breakdown::all(answer), terminal::stdout());
+            let diagnosis = Diagnosis::of(answer.heaps(), &answer.filter);
+let (all, mut out) = (Breakdown::all(answer, diagnosis.as_ref()), terminal::stdout());
             match () {
                 () if answer.profile.processes.iter().all(|it| it.chronicle.is_none()) => bail!(arguments::no_stories("resident memory")),
                 () if all.is_empty() => bail!(

@@ -17,6 +17,7 @@ const BYTES: Measure = Measure::InuseSpace;
 const SHOWN_FRAMES: usize = 4;
 const SPARK_CHARS: usize = 12;
 
+#[derive(Default)]
 pub struct Diagnosis<'a> {
     /// The leaks first, and the fastest of them first.
     suspects: Vec<(&'a Process, Suspect)>,
@@ -37,14 +38,7 @@ impl<'a> Diagnosis<'a> {
                 Err(TooLittle::TooShort { duration_ns }) => (duration_ns, None),
                 Err(TooLittle::NoHistory) => continue,
             };
-            let (suspects, least_bytes_per_hour, has_enough, has_several_processes) = Default::default();
-            let it = diagnosis.get_or_insert(Self {
-                suspects,
-                duration_ns: 0,
-                least_bytes_per_hour,
-                has_enough,
-                has_several_processes,
-            });
+            let it = diagnosis.get_or_insert_default();
             if duration_ns > it.duration_ns {
                 (it.duration_ns, it.least_bytes_per_hour) =
                     (duration_ns, findings.as_ref().map_or(0, |it| it.least_bytes_per_hour));
@@ -144,7 +138,6 @@ impl<'a> Diagnosis<'a> {
     pub fn as_json(&self, rows: usize) -> Value {
         let entry = |(process, suspect): &(&Process, Suspect)| {
             let Estimate { value, low, high } = suspect.bytes_per_hour;
-            let frame = |line: &heapd_profile::Line| json!({ "function": *line.function, "file": *line.file, "line": line.number });
             let mut entry = json!({
                 "pid": process.pid,
                 "heap": process.heap_name(),
@@ -153,7 +146,7 @@ impl<'a> Diagnosis<'a> {
                 "mean_age_seconds": suspect.mean_age_ns as f64 / 1e9,
                 "oldest_age_seconds": suspect.oldest_age_ns as f64 / 1e9,
                 "history": suspect.history.iter().map(|&bytes| bytes as u64).collect::<Value>(),
-                "stack": suspect.stack.iter().map(frame).collect::<Value>(),
+                "stack": suspect.stack.iter().map(words::line_as_json).collect::<Value>(),
             });
             if suspect.verdict != Verdict::Leak {
                 entry["doubt"] = doubt(suspect.verdict).into();

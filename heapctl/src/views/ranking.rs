@@ -125,8 +125,9 @@ impl Ranking {
             figure
         };
         let frame = |site: &Site| {
-            let (line, module) = (&site.line, stacks.module_name(site));
-            json!({ "function": *line.function, "file": *line.file, "line": line.number, "module": module })
+            let mut frame = words::line_as_json(&site.line);
+            frame["module"] = stacks.module_name(site).into();
+            frame
         };
         let row = |Row { sites, charge }: &Row| {
             let mut sites = sites.iter().map(|&index| &stacks.sites[index as usize]);

@@ -114,11 +114,11 @@ fn header(answer: &Answer) -> Markup {
 }
 
 fn findings(answer: &Answer) -> Markup {
-    let diagnosis = Diagnosis::of(answer.profile.processes.iter().chain(&answer.other_heaps), &answer.filter);
+    let diagnosis = Diagnosis::of(answer.heaps(), &answer.filter);
     html! {
         div.halves.findings {
-            @if let Some(diagnosis) = diagnosis { section #leaks .card { h2 { "Leaks" } (diagnosis.as_html()) } }
-            @if let Some(largest) = Breakdown::all(answer).first() { section #rss .card { h2 { "Resident memory" } (largest.as_html()) } }
+            @if let Some(diagnosis) = &diagnosis { section #leaks .card { h2 { "Leaks" } (diagnosis.as_html()) } }
+            @if let Some(largest) = Breakdown::all(answer, diagnosis.as_ref()).first() { section #rss .card { h2 { "Resident memory" } (largest.as_html()) } }
         }
     }
 }

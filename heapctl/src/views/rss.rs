@@ -39,14 +39,16 @@ struct Part {
 
 impl<'a> Breakdown<'a> {
     /// The largest first.
-    pub fn all(answer: &'a Answer) -> Vec<Self> {
-        let heaps = || answer.profile.processes.iter().chain(&answer.other_heaps);
+    pub fn all(answer: &'a Answer, diagnosis: Option<&Diagnosis>) -> Vec<Self> {
         let of = |process: &'a Process| {
             let residence = process.chronicle.as_ref()?.residence.as_ref()?;
-            let own = || heaps().filter(|heap| heap.image() == process.image());
+            let is_own = |heap: &Process| heap.image() == process.image();
             let mut by_line = BTreeMap::<u32, (Line, [u64; 2])>::new();
             let stacks = Stacks::new(
-                own().find(|heap| heap.is_mapped()).map_or(&[], std::slice::from_ref),
+                answer
+                    .heaps()
+                    .find(|heap| is_own(heap) && heap.is_mapped())
+                    .map_or(&[], std::slice::from_ref),
                 &[],
                 &answer.filter,
             );
@@ -65,14 +67,13 @@ impl<'a> Breakdown<'a> {
             let mut mappings: Vec<_> =
                 by_line.into_values().filter(|(_, [reserved, _])| *reserved > 0).collect();
             mappings.sort_by_key(|&(_, [reserved, resident])| std::cmp::Reverse((resident, reserved)));
-            let diagnosis = Diagnosis::of(own(), &answer.filter);
-            let leak = diagnosis.iter().flat_map(Diagnosis::leaks).next();
+            let leak = diagnosis.into_iter().flat_map(Diagnosis::leaks).find(|(heap, _)| is_own(heap));
             let leak = leak.map(|(_, it)| {
                 (it.stack[0].clone(), it.bytes_per_hour.value, it.history[it.history.len() - 1] as u64)
             });
             Some(Self { process, residence, mappings, leak })
         };
-        let mut all: Vec<Self> = heaps().filter_map(of).collect();
+        let mut all: Vec<Self> = answer.heaps().filter_map(of).collect();
         all.sort_by_key(|breakdown| std::cmp::Reverse(breakdown.total()));
         all
     }
@@ -292,7 +293,11 @@ impl<'a> Breakdown<'a> {
 
     /// `docs/reference.md` describes it.
     pub fn as_json(&self) -> Value {
-        let mapping = |(line, [reserved, resident]): &(Line, [u64; 2])| json!({ "function": *line.function, "file": *line.file, "line": line.number, "reserved_bytes": reserved, "resident_bytes": resident });
+        let mapping = |(line, [reserved, resident]): &(Line, [u64; 2])| {
+            let mut mapping = words::line_as_json(line);
+            (mapping["reserved_bytes"], mapping["resident_bytes"]) = (json!(reserved), json!(resident));
+            mapping
+        };
         let (verdict, sentence) = self.verdict();
         json!({
             "pid": self.process.pid,

@@ -18,13 +18,14 @@ const MAX_POINTS: usize = 1024;
 
 /// That of the process with the highest peak. Nothing if the file has none.
 pub fn section(answer: &Answer) -> Option<Markup> {
-    let heaps = || answer.profile.processes.iter().chain(&answer.other_heaps);
     let has_timeline =
         |process: &&Process| process.chronicle.as_ref().is_some_and(|it| !it.timeline.is_empty());
-    let process =
-        heaps().filter(has_timeline).max_by_key(|it| it.peak_totals().as_ref().map(Totals::live_bytes))?;
+    let process = answer
+        .heaps()
+        .filter(has_timeline)
+        .max_by_key(|it| it.peak_totals().as_ref().map(Totals::live_bytes))?;
     let chronicle = process.chronicle.as_ref()?;
-    let own = heaps().filter(|heap| heap.image() == process.image()).take(MAX_HEAPS);
+    let own = answer.heaps().filter(|heap| heap.image() == process.image()).take(MAX_HEAPS);
     let seconds = |time_ns: u64| time_ns as f64 / 1e9;
     let points = chronicle
         .timeline

@@ -34,6 +34,10 @@ pub fn site(line: &Line) -> String {
     format!("{}  {}", function(&line.function), place(line)).trim_end().into()
 }
 
+pub fn line_as_json(line: &Line) -> serde_json::Value {
+    serde_json::json!({ "function": *line.function, "file": *line.file, "line": line.number })
+}
+
 pub fn frames<'a>(lines: impl ExactSizeIterator<Item = &'a Line>) -> Vec<String> {
     let more = lines
         .len()
