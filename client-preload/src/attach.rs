@@ -6,6 +6,7 @@ use core::ptr::null_mut;
 use core::sync::atomic::Ordering::Relaxed;
 use core::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64};
 
+use heapd_wire::interval::Interval;
 use heapd_wire::order::{Order, Reply};
 use heapd_wire::shared::Layout;
 
@@ -20,7 +21,7 @@ type Dlsym = unsafe extern "C" fn(*mut c_void, *const c_char) -> usize;
 
 /// Forks inherit these, and say their hellos with them.
 static LINE: Kept = Kept::none();
-static INTERVAL_BYTES: AtomicU64 = AtomicU64::new(0);
+static INTERVAL: AtomicU64 = AtomicU64::new(0);
 
 static PENDING: AtomicPtr<Order> = AtomicPtr::new(null_mut());
 static IS_BEGINNING: AtomicBool = AtomicBool::new(false);
@@ -59,12 +60,12 @@ fn obey(order: &mut Order) -> Result<(), Reply> {
     }
     end_recording(&permit);
     let mut result = Ok(());
-    if order.interval_bytes > 0 {
+    if order.interval > 0 {
         IS_BEGINNING.store(true, Relaxed);
         result = attach(&permit, order);
         IS_BEGINNING.store(false, Relaxed);
     }
-    if order.interval_bytes == 0 || result.is_err() {
+    if order.interval == 0 || result.is_err() {
         end_recording(&permit);
         result = result.and(divert(&permit, false));
     }
@@ -76,7 +77,7 @@ fn attach(permit: &Permit, order: &mut Order) -> Result<(), Reply> {
     let [near, far] = Fd::line(permit).map_err(|_| Reply::NoResources)?;
     LINE.keep(permit, &near, order.descriptor_room).map_err(|_| Reply::NoResources)?;
     drop(near);
-    INTERVAL_BYTES.store(order.interval_bytes, Relaxed);
+    INTERVAL.store(order.interval, Relaxed);
     divert(permit, true)?;
     named::link();
     lifecycle::begin(permit, Origin { forked: false, from_start: false }).ok_or(Reply::NoResources)?;
@@ -101,9 +102,9 @@ fn divert(permit: &Permit, to_hooks: bool) -> Result<(), Reply> {
 
 /// The way to the daemon while the process is attached.
 pub(crate) fn line(permit: &Permit) -> Option<(ManuallyDrop<Fd<'_>>, Terms)> {
-    let interval_bytes = INTERVAL_BYTES.load(Relaxed);
-    let layout = Layout::for_interval(interval_bytes);
-    Some((LINE.get(permit)?, Terms { interval_bytes, layout, token: 0, wait: false, bad_setting: false }))
+    let interval = Interval::from_word(INTERVAL.load(Relaxed)).ok()?;
+    let layout = Layout::for_interval(interval);
+    Some((LINE.get(permit)?, Terms { interval, layout, token: 0, wait: false, bad_setting: false }))
 }
 
 /// Whether a recording is about to begin.

@@ -4,6 +4,7 @@ use core::sync::atomic::AtomicU64;
 use core::sync::atomic::Ordering::Relaxed;
 
 use heapd_wire::hello::{self, Hello};
+use heapd_wire::interval::Interval;
 use heapd_wire::shared::Layout;
 
 use crate::memory::Fresh;
@@ -29,7 +30,7 @@ pub struct Origin {
 /// What a recording is to be like.
 #[derive(Clone, Copy)]
 pub struct Terms {
-    pub interval_bytes: u64,
+    pub interval: Interval,
     pub layout: Layout,
     pub token: u64,
     /// Hold the host while the daemon catches up, rather than drop samples.
@@ -70,7 +71,7 @@ pub fn begin(permit: &Permit, settings: &Settings, origin: Origin) -> Option<()>
     let hello = Hello {
         token: terms.token,
         layout: memory.layout()?,
-        interval_bytes: terms.interval_bytes,
+        interval: terms.interval,
         forked: origin.forked,
         from_start: origin.from_start,
         bad_setting: terms.bad_setting,
@@ -84,7 +85,7 @@ pub fn begin(permit: &Permit, settings: &Settings, origin: Origin) -> Option<()>
     if memfd.is_none() {
         socket::keep(permit, daemon).ok()?;
     }
-    memory.begin(terms.interval_bytes, terms.wait);
+    memory.begin(terms.interval, terms.wait);
     // The daemon can name a static allocator only if it knows the program, sampled or not.
     program.report(&Recording::current()?);
     Some(())

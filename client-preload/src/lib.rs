@@ -32,6 +32,7 @@ pub mod lifecycle;
 mod linker;
 mod memory;
 pub mod named;
+mod pace;
 mod per_image;
 mod pool;
 mod procfs;

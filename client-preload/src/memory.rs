@@ -9,6 +9,7 @@ use core::ptr::NonNull;
 use core::sync::atomic::AtomicU64;
 use core::sync::atomic::Ordering::{Relaxed, Release};
 
+use heapd_wire::interval::Interval;
 use heapd_wire::shared::Layout;
 
 use crate::per_image::{self, PER_IMAGE};
@@ -42,10 +43,10 @@ impl<'a> Fresh<'a> {
     }
 
     /// Makes it the current recording. With `wait`, that holds the host rather than drop a sample.
-    pub fn begin(self, interval_bytes: u64, wait: bool) {
+    pub fn begin(self, interval: Interval, wait: bool) {
         let handle = core::mem::ManuallyDrop::new(self).handle.waiting(wait);
         let Some((layout, recording)) = handle.layout().zip(handle.recording()) else { return };
-        recording.shared.set_interval_bytes(interval_bytes);
+        recording.shared.set_interval(interval);
         if let Some(place) = place(layout, handle.generation()).filter(|_| layout.ring_words() > 0) {
             place.store(handle.address(), Relaxed);
         }

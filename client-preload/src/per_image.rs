@@ -9,6 +9,7 @@ use heapd_wire::record::MAX_MODULES;
 use heapd_wire::slots::MAX_LEVELS;
 
 use crate::filter::Filter;
+use crate::pace::Pace;
 use crate::sandbox::Permit;
 use crate::sys;
 
@@ -31,6 +32,7 @@ pub struct PerImage {
 #[repr(C, align(4096))]
 pub struct Tables {
     pub filter: Filter,
+    pub pace: Pace,
     pub reported_modules: [AtomicU16; MAX_MODULES],
     /// By number.
     pub reported_heaps: [AtomicU16; 256],

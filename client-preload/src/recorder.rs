@@ -8,6 +8,7 @@ use heapd_wire::sampling::{blocks_per_sample, bytes_per_sample};
 
 use crate::arch::with_own_floats;
 use crate::lifecycle::MISSED_ALLOCATIONS;
+use crate::pace::Work;
 use crate::per_image::PER_IMAGE;
 use crate::pool::Pool;
 use crate::recording::Recording;
@@ -71,6 +72,7 @@ pub fn record(heap: Heap, address: usize, size_bytes: u64, interval_bytes: u64) 
 pub fn count_dropped(recording: &Recording, size_bytes: u64, interval_bytes: u64) {
     let dropped_bytes =
         with_own_floats(|| bytes_per_sample(size_bytes, blocks_per_sample(size_bytes, interval_bytes)));
+    recording.charge(Work::Drop);
     recording.count_losses(Losses { dropped_samples: 1, dropped_bytes, ..Losses::default() });
 }
 
@@ -94,6 +96,7 @@ fn try_record(
         return None;
     }
     PER_IMAGE.tables.filter.add(block);
+    recording.pace().inspect(|pace| pace.count_live(1));
     Some(())
 }
 
@@ -109,6 +112,10 @@ pub fn report_stack(
     let mut stack = StackBuilder::new(&mut buffer);
     let end = unwind::walk(&mut stack, |module| enter(module) && module.report(recording))?;
     let (hash, record) = stack.finish(heap, end);
+    // Every mapping is reported, so a coarser interval would save nothing.
+    if heap != Heap::Mapped {
+        recording.charge(Work::Sample { frames: record.len() });
+    }
     let reported =
         PER_IMAGE.tables.reported_stacks.get(hash as usize % PER_IMAGE.tables.reported_stacks.len())?;
     let entry = hash ^ u64::from(recording.generation);
@@ -143,6 +150,7 @@ impl Held {
     pub fn report_freed(self) {
         let Self { recording, block, slot, _busy } = self;
         PER_IMAGE.tables.filter.remove(block);
+        recording.pace().inspect(|pace| pace.count_live(-1));
         if recording.shared.is_stopped() || recording.send(&Free { slot, time_ns: clock::now_ns() }.encode())
         {
             recording.shared.slots().release(slot);

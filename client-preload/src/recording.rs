@@ -4,12 +4,14 @@ use core::ptr::NonNull;
 use core::sync::atomic::Ordering::{Acquire, Relaxed};
 
 use heapd_wire::Word;
+use heapd_wire::interval::Interval;
 use heapd_wire::record::{Alloc, Losses};
 use heapd_wire::shared::{Layout, Shared};
 
+use crate::pace::{Pace, Work};
 use crate::per_image::PER_IMAGE;
 use crate::sandbox::Permit;
-use crate::{socket, sys};
+use crate::{clock, socket, sys};
 
 const PAUSE_NS: u32 = 50_000;
 /// A few seconds in all.
@@ -82,7 +84,21 @@ impl Recording {
     /// The interval to sample at, unless the recording was stopped.
     #[inline]
     pub fn interval_bytes(&self) -> Option<u64> {
-        Some(self.shared.interval_bytes()).filter(|&bytes| bytes > 0 && !self.shared.is_stopped())
+        Some(match self.shared.interval().filter(|_| !self.shared.is_stopped())? {
+            Interval::Auto => PER_IMAGE.tables.pace.interval_bytes(clock::now_ns(), self.shared.ring()),
+            Interval::Bytes(bytes) => bytes,
+        })
+    }
+
+    /// `None` if the interval is fixed.
+    #[inline]
+    pub fn pace(&self) -> Option<&'static Pace> {
+        (self.shared.interval() == Some(Interval::Auto)).then_some(&PER_IMAGE.tables.pace)
+    }
+
+    #[inline]
+    pub fn charge(&self, work: Work) {
+        self.pace().inspect(|pace| pace.charge(work, clock::now_ns()));
     }
 
     /// Whether a sample is worth unwinding. With the daemon gone, none is.
@@ -101,7 +117,10 @@ impl Recording {
     fn try_send(&self, record: &[u64]) -> bool {
         match self.shared.ring() {
             Some(ring) => ring.push(record),
-            None => socket::send(self.shared, record),
+            None => {
+                self.charge(Work::Message);
+                socket::send(self.shared, record)
+            }
         }
     }
 

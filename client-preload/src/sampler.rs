@@ -2,8 +2,8 @@
 //!
 //! Each thread counts down the bytes to its next sampled one. The hooks do the subtraction
 //! ([`crate::arch::count_down`]) and come here when it runs out. A countdown is cut to the size from
-//! which every block is sampled, so that such a block always does. The cut costs no fairness: the
-//! distance to the next sampled byte is distributed alike from wherever it is drawn.
+//! which every block is sampled, so that such a block always does, and to [`MAX_COUNTDOWN_BYTES`]. The cut
+//! costs no fairness: the distance to the next sampled byte is distributed alike from wherever it is drawn.
 
 use core::sync::atomic::AtomicU64;
 use core::sync::atomic::Ordering::Relaxed;
@@ -17,6 +17,9 @@ use crate::thread::{self, Thread};
 /// A thread that is not recording goes on drawing at this interval, so that its countdown is fair
 /// whenever a recording begins.
 const DORMANT_INTERVAL_BYTES: u64 = 64 << 10;
+
+/// A thread learns of a finer interval after this many bytes at the latest.
+const MAX_COUNTDOWN_BYTES: u64 = 256 << 10;
 
 /// Gives each thread and each fork its own stream of random numbers.
 static SEEDS: AtomicU64 = AtomicU64::new(0);
@@ -46,14 +49,17 @@ pub fn expire(size_bytes: u64, next_interval_bytes: Option<u64>) -> Option<u64> 
     // The part of the block that no draw has covered gets its fair chance now.
     let (interval_bytes, undrawn_bytes) = match thread.interval_bytes.replace(next) {
         0 | EXACT_INTERVAL_BYTES => (next, Some(size_bytes)),
+        // It ends any countdown, so the old draw can be ignored.
+        _ if size_bytes >= MAX_COUNTDOWN_BYTES => (next, Some(size_bytes)),
         drawn_with => (drawn_with, thread.is_cut.get().then_some(overshoot_bytes)),
     };
     let is_picked = interval_bytes == EXACT_INTERVAL_BYTES
         || size_bytes >= certain_bytes(interval_bytes)
         || undrawn_bytes.is_none_or(|bytes| countdown_bytes(random(thread), interval_bytes) <= bytes);
-    let countdown = countdown_bytes(random(thread), next);
-    thread.is_cut.set(countdown > certain_bytes(next));
-    thread.countdown_bytes.set(countdown.min(certain_bytes(next)));
+    let (countdown, cut) =
+        (countdown_bytes(random(thread), next), certain_bytes(next).min(MAX_COUNTDOWN_BYTES));
+    thread.is_cut.set(countdown > cut);
+    thread.countdown_bytes.set(countdown.min(cut));
     next_interval_bytes.and(is_picked.then_some(interval_bytes))
 }
 
@@ -78,17 +84,20 @@ mod tests {
 
     #[test]
     fn estimates_are_unbiased_across_cuts_and_changes_of_interval() {
-        const SIZES: [u64; 5] = [16, 1000, 4096, 8191, 8192];
+        const SIZES: [u64; 7] = [16, 1000, 4096, 8191, 8192, 200_000, 300_000];
         const ROUNDS: u64 = 400_000;
 
         reseed(1);
         let (mut estimates, mut variances) = ([0.0; SIZES.len()], [0.0; SIZES.len()]);
-        for round in 0..ROUNDS {
-            let next = if round / 100 % 2 == 0 { 4096 } else { 3000 };
+        let mut samples = 0;
+        for _ in 0..ROUNDS {
             for (index, size) in SIZES.into_iter().enumerate() {
                 if crate::arch::count_down(size as usize)
-                    && let Some(interval_bytes) = expire(size, Some(next))
+                    && let Some(interval_bytes) =
+                        expire(size, Some([4096, 3000, 1 << 20, 1 << 17][samples / 5 % 4]))
                 {
+                    // As under `auto`, the interval depends on what was sampled before.
+                    samples += 1;
                     let blocks = blocks_per_sample(size, interval_bytes);
                     estimates[index] += blocks;
                     variances[index] += blocks * (blocks - 1.0);

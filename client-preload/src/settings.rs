@@ -3,7 +3,7 @@
 use core::ffi::CStr;
 
 use heapd_wire::hello::MAX_CMDLINE_BYTES;
-use heapd_wire::sampling::{DEFAULT_INTERVAL_BYTES, MAX_INTERVAL_BYTES};
+use heapd_wire::interval::Interval;
 use heapd_wire::shared::Layout;
 use heapd_wire::{SYSTEM_SOCKET, USER_SOCKET};
 
@@ -48,17 +48,15 @@ impl Settings {
                 SocketAddress::new(&[SYSTEM_SOCKET.as_bytes()]),
             ],
         };
-        let interval_bytes = variable("HEAPSHIM_INTERVAL").map_or(Some(DEFAULT_INTERVAL_BYTES), |text| {
-            heapd_wire::size::parse(text).filter(|bytes| (1..=MAX_INTERVAL_BYTES).contains(bytes))
-        });
+        let interval = variable("HEAPSHIM_INTERVAL").map_or(Some(Interval::Auto), Interval::parse);
         let transport = variable("HEAPSHIM_TRANSPORT").unwrap_or(b"ring");
-        let bad_setting = interval_bytes.is_none() || !matches!(transport, b"ring" | b"socket");
-        let interval_bytes = interval_bytes.unwrap_or(DEFAULT_INTERVAL_BYTES);
-        let layout = Layout::for_interval(interval_bytes);
+        let bad_setting = interval.is_none() || !matches!(transport, b"ring" | b"socket");
+        let interval = interval.unwrap_or_default();
+        let layout = Layout::for_interval(interval);
         Self {
             sockets,
             terms: Terms {
-                interval_bytes,
+                interval,
                 layout: if transport == b"socket" { layout.without_ring() } else { layout },
                 token: variable("HEAPSHIM_TOKEN").and_then(number).unwrap_or(0),
                 wait: variable("HEAPSHIM_WAIT") == Some(b"1"),

@@ -1,10 +1,9 @@
 //! The configuration file. `docs/reference.md` describes each key.
 
-use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use heapd_wire::sampling::{DEFAULT_INTERVAL_BYTES, MAX_INTERVAL_BYTES};
+use heapd_wire::interval::Interval;
 use serde::{Deserialize, Deserializer, de};
 
 use crate::attach::Pattern;
@@ -61,8 +60,8 @@ pub struct Rule {
     pub executable: Option<Pattern>,
     pub unit: Option<Pattern>,
     pub cgroup: Option<Pattern>,
-    #[serde(default = "default_interval", deserialize_with = "interval")]
-    pub interval: u64,
+    #[serde(default, deserialize_with = "interval")]
+    pub interval: Interval,
 }
 
 impl Rule {
@@ -163,37 +162,31 @@ impl Config {
     }
 }
 
-fn default_interval() -> u64 {
-    DEFAULT_INTERVAL_BYTES
+#[derive(Deserialize)]
+#[serde(untagged, expecting = "this is not a size; write one such as \"512MiB\"")]
+enum Size {
+    Bytes(u64),
+    Text(String),
 }
 
-fn interval<'de, D: Deserializer<'de>>(deserializer: D) -> Result<u64, D::Error> {
-    within(size(deserializer)?, 1..=MAX_INTERVAL_BYTES)
+fn interval<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Interval, D::Error> {
+    let interval = match Size::deserialize(deserializer)? {
+        Size::Bytes(bytes) => Interval::of_bytes(bytes),
+        Size::Text(text) => Interval::parse(text.as_bytes()),
+    };
+    interval.ok_or_else(|| {
+        de::Error::custom("this is not an interval; write \"auto\", or a size from 1 to \"1TiB\"")
+    })
 }
 
 fn percent<'de, D: Deserializer<'de>, const MAX: u64>(deserializer: D) -> Result<Option<u32>, D::Error> {
-    Ok(Some(within(u64::deserialize(deserializer)?, 1..=MAX)? as u32))
-}
-
-fn within<E: de::Error>(number: u64, range: RangeInclusive<u64>) -> Result<u64, E> {
-    let mistake = || {
-        E::custom(format!(
-            "{number} is out of range; write a number from {} to {}",
-            range.start(),
-            range.end()
-        ))
-    };
-    range.contains(&number).then_some(number).ok_or_else(mistake)
+    match u64::deserialize(deserializer)? {
+        number if (1..=MAX).contains(&number) => Ok(Some(number as u32)),
+        number => Err(de::Error::custom(format!("{number} is out of range; write a number from 1 to {MAX}"))),
+    }
 }
 
 fn size<'de, D: Deserializer<'de>, T: From<u64>>(deserializer: D) -> Result<T, D::Error> {
-    #[derive(Deserialize)]
-    #[serde(untagged, expecting = "this is not a size; write one such as \"512MiB\"")]
-    enum Size {
-        Bytes(u64),
-        Text(String),
-    }
-
     match Size::deserialize(deserializer)? {
         Size::Bytes(bytes) => Ok(bytes.into()),
         Size::Text(text) => heapd_wire::size::parse(text.as_bytes()).map(T::from).ok_or_else(|| {

@@ -18,12 +18,15 @@ use crate::control;
 use crate::feed::TURN_WORDS;
 use crate::lines::Lines;
 use crate::peer::{self, Connection, Foreign, Received};
-use crate::recording::Recording;
+use crate::recording::{Drained, Recording};
 use crate::registry::Registry;
 
 const GREETING_TIMEOUT: Duration = Duration::from_secs(10);
 /// The kernel's usual limit on waiting connections, so one round takes in all that were there before it.
 const ACCEPTS_PER_ROUND: usize = 4096;
+/// Most processes that end are younger than this.
+const YOUTH: Duration = Duration::from_secs(5);
+const OLD_PER_TURN: usize = 128;
 
 pub struct Door {
     pub registry: Arc<Registry>,
@@ -67,7 +70,28 @@ impl Door {
     /// Ends the recordings of hosts that have gone, and admits those that have said hello by now.
     pub fn review(self: &Arc<Self>) {
         self.admit_pending();
-        let recordings = self.registry.recordings();
+        self.review_these(&self.registry.recordings());
+    }
+
+    /// Like [`review`](Self::review), but a crowd of old recordings takes turns.
+    pub fn review_in_turn(self: &Arc<Self>, turn: usize) {
+        self.admit_pending();
+        let mut recordings = self.registry.recordings();
+        let old = recordings.partition_point(|recording| recording.age() > YOUTH);
+        let (turns, mut index) = (old.div_ceil(OLD_PER_TURN), 0..);
+        recordings
+            .retain(|_| index.next().is_some_and(|index| index >= old || index % turns == turn % turns));
+        self.review_these(&recordings);
+    }
+
+    /// Books the records of a host on the socket transport as they come.
+    pub fn follow(&self, recording: Arc<Recording>) {
+        if let Some(connection) = recording.stream() {
+            self.runtime.spawn(follow_stream(recording, connection));
+        }
+    }
+
+    fn review_these(self: &Arc<Self>, recordings: &[Arc<Recording>]) {
         recordings.iter().for_each(Recording::check_host);
         recordings.iter().for_each(|recording| recording.enter_keeper());
         let over: Vec<_> = recordings.iter().filter(|recording| recording.is_over()).collect();
@@ -75,13 +99,6 @@ impl Door {
             // Whatever these became by exec has said hello by now, or is still alive and was seen to be.
             self.admit_pending();
             over.into_iter().for_each(|recording| self.registry.conclude(recording));
-        }
-    }
-
-    /// Books the records of a host on the socket transport as they come.
-    pub fn follow(&self, recording: Arc<Recording>) {
-        if let Some(connection) = recording.stream() {
-            self.runtime.spawn(follow_stream(recording, connection));
         }
     }
 
@@ -194,9 +211,10 @@ async fn follow_stream(recording: Arc<Recording>, connection: Arc<Connection>) -
     let watch = connection.watch(Interest::READABLE)?;
     loop {
         let mut ready = watch.readable().await?;
-        match recording.drain(TURN_WORDS) {
-            Some(TURN_WORDS..) => tokio::task::yield_now().await,
-            Some(_) if !ready.ready().is_read_closed() => ready.clear_ready(),
+        match recording.try_drain(TURN_WORDS) {
+            Drained::Occupied => tokio::time::sleep(Duration::from_millis(1)).await,
+            Drained::Words(TURN_WORDS..) => tokio::task::yield_now().await,
+            Drained::Words(_) if !ready.ready().is_read_closed() => ready.clear_ready(),
             _ => return Ok(()),
         }
     }

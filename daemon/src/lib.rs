@@ -3,8 +3,8 @@
 //! It may run as root for every user of a machine, so nothing that a client sends or maps is trusted,
 //! and whatever a client can make it spend is charged to that client's account.
 //!
-//! One thread serves the sockets, one polls the rings, and each user has one for symbols. Triggers, rules
-//! and pruning each have a slow one.
+//! One thread serves the sockets, one polls the rings, and each user has one for symbols. The review of
+//! hosts that have gone, triggers, rules and pruning each have a slow one.
 
 mod accounts;
 mod archive;

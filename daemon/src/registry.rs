@@ -3,9 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::os::fd::OwnedFd;
-use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use heapd_profile::health::{self, State};
@@ -50,7 +50,16 @@ struct Entries {
     /// By id. One that has ended stays until its last profile is made.
     recordings: BTreeMap<u64, Arc<Recording>>,
     concluding: BTreeSet<u64>,
+    /// Those that the poller has not heard of.
+    newcomers: Vec<Weak<Recording>>,
     archive: Archive,
+}
+
+impl Entries {
+    fn insert(&mut self, recording: &Arc<Recording>) {
+        self.recordings.insert(recording.id, recording.clone());
+        self.newcomers.push(Arc::downgrade(recording));
+    }
 }
 
 impl Registry {
@@ -112,11 +121,11 @@ impl Registry {
         let mut entries = self.entries.lock();
         let earlier = entries.recordings.values().filter(|earlier| self.succeeds(&recording, earlier));
         earlier.for_each(|earlier| earlier.mark_succeeded());
-        entries.recordings.insert(recording.id, recording.clone());
+        entries.insert(&recording);
         drop(entries);
         tracing::debug!(pid = recording.pid(), uid = recording.uid(), "began a recording");
         // The program's file should be opened while it is still there.
-        recording.drain(feed::TURN_WORDS);
+        recording.try_drain(feed::TURN_WORDS);
         Some(recording)
     }
 
@@ -140,7 +149,7 @@ impl Registry {
         recording.mark_kept();
         recording.note("heapd restarted", "the timeline, histories and peak begin here".into());
         self.last_id.fetch_max(id, Relaxed);
-        self.entries.lock().recordings.insert(id, recording.clone());
+        self.entries.lock().insert(&recording);
         Ok(recording)
     }
 
@@ -156,6 +165,10 @@ impl Registry {
     /// Oldest first.
     pub fn recordings(&self) -> Vec<Arc<Recording>> {
         self.entries.lock().recordings.values().cloned().collect()
+    }
+
+    pub fn take_newcomers(&self) -> Vec<Weak<Recording>> {
+        std::mem::take(&mut self.entries.lock().newcomers)
     }
 
     pub fn refusals(&self) -> Vec<Refusal> {

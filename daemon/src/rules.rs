@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use foldhash::{HashMap, HashSet};
+use heapd_wire::interval::Interval;
 
 use crate::attach::{self, Candidate};
 use crate::config::{Config, Rule};
@@ -68,15 +69,15 @@ impl Scanner {
             let recorded: HashSet<u32> = running.map(|recording| recording.pid()).collect();
             due.into_iter()
                 .filter(|(pid, _)| !recorded.contains(pid))
-                .for_each(|(pid, bytes)| self.attach(door, pid, bytes));
+                .for_each(|(pid, interval)| self.attach(door, pid, interval));
         }
     }
 
-    fn attach(&self, door: &Door, pid: u32, interval_bytes: u64) {
+    fn attach(&self, door: &Door, pid: u32, interval: Interval) {
         if door.registry.is_closed() {
             return;
         }
-        match attach::attach(pid, interval_bytes, self.injector.as_deref()) {
+        match attach::attach(pid, interval, self.injector.as_deref()) {
             Ok(attached) => match door.lines.adopt(Foreign(vec![attached.line]), &Peer::root()) {
                 Ok(()) => tracing::info!(pid, "attached to {pid} by rule"),
                 Err(reason) => tracing::warn!(pid, "cannot record {pid}: {reason}"),

@@ -24,6 +24,7 @@ use crate::registry::Registry;
 use crate::store::Store;
 use crate::{poller, rules, triggers};
 
+const REVIEW_PERIOD: Duration = Duration::from_millis(250);
 const TRIGGER_PERIOD: Duration = Duration::from_millis(250);
 const RULE_PERIOD: Duration = Duration::from_millis(500);
 const PRUNING_PERIOD: Duration = Duration::from_secs(5);
@@ -77,13 +78,19 @@ impl Daemon {
         let complain = |result: io::Result<()>| {
             result.unwrap_or_else(|error| tracing::error!(%error, "cannot watch a socket"))
         };
-        let (served, polled) = (door.clone().serve(), Arc::downgrade(&door));
+        let (served, polled) = (door.clone().serve(), Arc::downgrade(&door.registry));
         runtime.spawn(async move { complain(served.await) });
         if let Some(served) = http.map(|http| http::serve(http, door.clone())) {
             runtime.spawn(async move { complain(served.await) });
         }
-        let mut threads =
-            vec![std::thread::Builder::new().name("rings".into()).spawn(move || poller::run(&polled))?];
+        let mut turn = 0;
+        let mut threads = vec![
+            std::thread::Builder::new().name("rings".into()).spawn(move || poller::run(&polled))?,
+            repeat("review", REVIEW_PERIOD, &door, move |door| {
+                door.review_in_turn(turn);
+                turn += 1;
+            })?,
+        ];
         if matches!(door.registry.audience, Audience::Machine) {
             let (mut watcher, mut scanner) = (triggers::Watcher::default(), rules::Scanner::new(injector));
             threads

@@ -47,7 +47,8 @@ impl Watcher {
     pub fn tick(&mut self, registry: &Arc<Registry>) {
         let (Some(store), config) = (&registry.store, registry.config()) else { return };
         let (mut earlier, mut cgroups) = (std::mem::take(&mut self.0), Cgroups::default());
-        for recording in registry.recordings().into_iter().filter(|recording| recording.is_running()) {
+        let recordings = config.has_triggers().then(|| registry.recordings());
+        for recording in recordings.into_iter().flatten().filter(|recording| recording.is_running()) {
             let watch = earlier.remove(&recording.id).unwrap_or_else(|| Watch {
                 fired_at: [None; 4],
                 is_spent: [false; 2],

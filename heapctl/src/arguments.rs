@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::Context;
 use heapd_profile::{Measure, Process};
-use heapd_wire::sampling::MAX_INTERVAL_BYTES;
+use heapd_wire::interval::Interval;
 use regex::Regex;
 
 const MIN_PERIOD: Duration = Duration::from_millis(10);
@@ -55,11 +55,8 @@ pub fn pattern(text: &str) -> Result<Regex, String> {
     })
 }
 
-pub fn interval(text: &str) -> Result<u64, &'static str> {
-    let bytes = heapd_wire::size::parse(text.as_bytes());
-    bytes
-        .filter(|bytes| (1..=MAX_INTERVAL_BYTES).contains(bytes))
-        .ok_or("write a size from 1 to 1t, such as 64k")
+pub fn interval(text: &str) -> Result<Interval, &'static str> {
+    Interval::parse(text.as_bytes()).ok_or("write auto, or a size from 1 to 1t, such as 64k")
 }
 
 pub fn period(text: &str) -> Result<Duration, &'static str> {

@@ -16,6 +16,7 @@ pub fn sum(first: Health, second: &Health) -> Health {
     Health {
         coverage: worst.into_iter().find(|it| coverages.contains(it)).unwrap_or(Coverage::FromFork).into(),
         interval_bytes: first.interval_bytes.max(second.interval_bytes),
+        auto_interval_bytes: first.auto_interval_bytes.max(second.auto_interval_bytes),
         samples: first.samples.saturating_add(second.samples),
         dropped_samples: first.dropped_samples.saturating_add(second.dropped_samples),
         cut_short_samples: first.cut_short_samples.saturating_add(second.cut_short_samples),
@@ -23,11 +24,18 @@ pub fn sum(first: Health, second: &Health) -> Health {
     }
 }
 
+pub fn latest_interval_bytes(health: &Health) -> u64 {
+    if health.auto_interval_bytes > 0 { health.auto_interval_bytes } else { health.interval_bytes }
+}
+
 /// One line that says what the numbers rest on.
 pub fn basis(health: &Health) -> String {
     let sampling = match health.interval_bytes {
         0 => return "the file does not say how it was sampled".into(),
         1 => format!("exact, {}", counted(health.samples, "allocation")),
+        interval if health.auto_interval_bytes > 0 => {
+            format!("{}, one per {} or finer (auto)", counted(health.samples, "sample"), bytes(interval))
+        }
         interval => format!("{}, one per {}", counted(health.samples, "sample"), bytes(interval)),
     };
     let since = match health.coverage() {
@@ -144,8 +152,8 @@ pub fn warnings(health: &Health) -> Vec<String> {
     );
     warn(
         health.bad_setting,
-        "HEAPSHIM_INTERVAL or HEAPSHIM_TRANSPORT was not understood, and its default applies; write a size \
-         such as 64k, and ring or socket"
+        "HEAPSHIM_INTERVAL or HEAPSHIM_TRANSPORT was not understood, and its default applies; write auto \
+         or a size such as 64k, and ring or socket"
             .into(),
     );
     warnings

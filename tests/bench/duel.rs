@@ -1,28 +1,42 @@
 //! Compares the CPU times of two commands on a noisy machine.
 //!
-//! Identical runs one after the other can differ twofold. Here both commands run at once on one core, so
-//! they meet the same noise. That suits single-threaded commands of similar length.
+//! Identical runs one after the other can differ twofold. Here both commands run at once on the same cores, so
+//! they meet the same noise. That suits commands of similar length.
 
+use std::io::Write;
 use std::process::{Child, Command, Stdio};
 
 use nix::sys::resource::{UsageWho, getrusage};
 use nix::sys::time::TimeValLike;
 
-/// The median of `first`'s CPU time over `second`'s, with their descendants. Both must pin themselves.
-pub fn ratio(first: &mut Command, second: &mut Command, rounds: usize) -> f64 {
-    let start = |command: &mut Command| command.stdin(Stdio::null()).stdout(Stdio::null()).spawn().unwrap();
-    let round = |round: usize| {
-        let (first, second) = if round.is_multiple_of(2) {
-            (start(first), start(second))
-        } else {
-            let second = start(second);
-            (start(first), second)
-        };
-        cpu_microseconds(first) / cpu_microseconds(second)
-    };
-    let mut ratios: Vec<f64> = (0..rounds).map(round).collect();
-    ratios.sort_by(f64::total_cmp);
-    ratios[rounds / 2]
+use crate::measure::median;
+
+pub struct Duel<'a> {
+    /// Each must pin itself, and read its stdin before it begins its work.
+    pub commands: [Command; 2],
+    pub input: &'a [u8],
+    /// It is given the first command's pid, while that waits for its input.
+    pub prepare: &'a dyn Fn(u32),
+}
+
+impl Duel<'_> {
+    /// The median of the first command's CPU time over the second's, with their descendants.
+    pub fn ratio(&mut self, rounds: usize) -> f64 {
+        median((0..rounds).map(|round| self.round(round % 2)))
+    }
+
+    fn round(&mut self, leader: usize) -> f64 {
+        let mut children = self
+            .commands
+            .each_mut()
+            .map(|it| it.stdin(Stdio::piped()).stdout(Stdio::null()).spawn().unwrap());
+        (self.prepare)(children[0].id());
+        for index in [leader, 1 - leader] {
+            children[index].stdin.take().unwrap().write_all(self.input).unwrap();
+        }
+        let [first, second] = children.map(cpu_microseconds);
+        first / second
+    }
 }
 
 fn cpu_microseconds(mut child: Child) -> f64 {

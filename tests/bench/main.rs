@@ -2,16 +2,23 @@
 
 mod answers;
 mod attach;
+mod daemon;
 mod duel;
+mod host;
+mod measure;
 mod overhead;
+mod soak;
 
 fn main() {
     let mut arguments = std::env::args().skip(1).filter(|argument| argument != "--bench");
-    let (only, row) = (arguments.next(), arguments.next().unwrap_or_default());
+    let (only, detail) = (arguments.next(), arguments.next().unwrap_or_default());
     let benchmarks: [(&str, &dyn Fn()); _] = [
-        ("overhead", &|| overhead::report(&row)),
+        ("overhead", &|| overhead::report(&detail)),
+        ("host", &host::report),
+        ("daemon", &|| daemon::report(&detail)),
         ("attach", &attach::report),
         ("answers", &answers::report),
+        ("soak", &|| soak::report(detail.parse().unwrap_or(10))),
     ];
     for (_, report) in benchmarks.iter().filter(|(name, _)| only.as_ref().is_none_or(|only| only == name)) {
         report();

@@ -14,6 +14,7 @@ use heapd_tests::profiles::{functions, under, warnings};
 use heapd_tests::{Lab, Launch, Running, assert_has, has_root};
 use heapd_wire::heaps::Heap;
 use heapd_wire::hello::{self, Hello};
+use heapd_wire::interval::Interval;
 use heapd_wire::record::{Alloc, Frame, Free, MAX_WORDS, Module, StackBuilder, StackEnd};
 use heapd_wire::shared::Layout;
 use nix::fcntl::{FcntlArg, SealFlag, fcntl};
@@ -62,7 +63,7 @@ fn hello(layout: Layout) -> Vec<u8> {
     let hello = Hello {
         token: 0,
         layout,
-        interval_bytes: 1,
+        interval: Interval::Bytes(1),
         forked: false,
         from_start: true,
         bad_setting: false,
@@ -78,7 +79,7 @@ fn hello(layout: Layout) -> Vec<u8> {
 
 fn greet(lab: &Lab) -> UnixStream {
     let mut socket = connect(lab);
-    socket.write_all(&hello(Layout::for_interval(1).without_ring())).unwrap();
+    socket.write_all(&hello(Layout::for_interval(Interval::Bytes(1)).without_ring())).unwrap();
     socket
 }
 
@@ -105,8 +106,11 @@ fn name_module(lab: &Lab, path: &Path, build_id: &[u8], address: u64) -> UnixStr
 #[test]
 fn garbage_on_the_socket() {
     let (mut scene, mut random) = (Scene::new(), fastrand::Rng::with_seed(1));
-    let preambles =
-        [vec![], heapd_protos::CONTROL_MAGIC.into(), hello(Layout::for_interval(1).without_ring())];
+    let preambles = [
+        vec![],
+        heapd_protos::CONTROL_MAGIC.into(),
+        hello(Layout::for_interval(Interval::Bytes(1)).without_ring()),
+    ];
     for preamble in preambles.iter().cycle().take(150) {
         let garbage: Vec<u8> = (0..random.usize(8..10_000)).map(|_| random.u8(..)).collect();
         let _ = connect(&scene.lab).write_all(&[preamble, &garbage[..]].concat());
@@ -122,7 +126,7 @@ fn a_slow_hello_does_not_displace_the_program_that_came_after_it() {
     lab.ask("ps");
     heapd.signal(Signal::SIGSTOP);
     let _after_exec = greet(&lab);
-    before_exec.write_all(&hello(Layout::for_interval(1).without_ring())).unwrap();
+    before_exec.write_all(&hello(Layout::for_interval(Interval::Bytes(1)).without_ring())).unwrap();
     drop(before_exec);
     heapd.signal(Signal::SIGCONT);
     assert_eq!(lab.dump(std::process::id()).health.state(), State::Running);
@@ -154,7 +158,7 @@ fn a_host_that_scribbles_on_its_shared_memory() {
 
 #[test]
 fn shared_memory_that_could_shrink_or_is_no_memory() {
-    let (mut scene, layout) = (Scene::new(), Layout::for_interval(1 << 20));
+    let (mut scene, layout) = (Scene::new(), Layout::for_interval(Interval::Auto));
     let memfd = |bytes: usize, seals| {
         let file =
             File::from(memfd_create("ring", MFdFlags::MFD_ALLOW_SEALING | MFdFlags::MFD_CLOEXEC).unwrap());

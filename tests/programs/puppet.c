@@ -66,7 +66,7 @@ int main(void) {
         } else if (sscanf(line, "churn %zu", &a) == 1) {
             churn(a);
         } else if (sscanf(line, "stacks %zu", &a) == 1) {
-            while (a--) descend(a, 18);
+            while (a--) descend(a, 20);
         } else if (sscanf(line, "spin %zu", &a) == 1) {
             while (a--) start_thread(spin, NULL);
         } else if (sscanf(line, "scribble %zu", &a) == 1) {

@@ -3,6 +3,7 @@
 use alloc::vec::Vec;
 
 use crate::VERSION;
+use crate::interval::Interval;
 use crate::shared::Layout;
 use crate::words::{Packer, Unpacker};
 
@@ -23,7 +24,7 @@ pub struct Hello<B = Vec<u8>> {
     pub token: u64,
     /// If it has a ring, its memfd travels with this message.
     pub layout: Layout,
-    pub interval_bytes: u64,
+    pub interval: Interval,
     /// The image came from `fork`, not from `exec`.
     pub forked: bool,
     /// Nothing was allocated before the recording began, apart from what a fork inherited.
@@ -64,7 +65,7 @@ impl<B: AsRef<[u8]>> Hello<B> {
             self.token,
             self.layout.ring_words() as u64,
             self.layout.slot_levels().into(),
-            self.interval_bytes,
+            self.interval.word(),
             flag(self.forked, FORKED)
                 | flag(self.from_start, FROM_START)
                 | flag(self.bad_setting, BAD_SETTING),
@@ -85,12 +86,11 @@ impl Hello {
             [MAGIC, version] if version != VERSION => return Err(HelloError::OtherVersion(version)),
             _ => return Err(HelloError::Corrupt),
         }
-        let [token, ring_words, slot_levels, interval_bytes, flags, pid, ppid, start_ticks] =
-            unpacker.numbers()?;
+        let [token, ring_words, slot_levels, interval, flags, pid, ppid, start_ticks] = unpacker.numbers()?;
         Ok(Self {
             token,
             layout: Layout::new(ring_words, slot_levels)?,
-            interval_bytes,
+            interval: Interval::from_word(interval)?,
             forked: flags & FORKED != 0,
             from_start: flags & FROM_START != 0,
             bad_setting: flags & BAD_SETTING != 0,

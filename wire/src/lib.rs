@@ -15,6 +15,7 @@ extern crate alloc;
 pub mod heaps;
 pub mod hello;
 pub mod identity;
+pub mod interval;
 pub mod order;
 pub mod record;
 pub mod ring;

@@ -20,8 +20,8 @@ pub struct Order {
     /// Set by the shim: the far end of the *line*, a `SOCK_SEQPACKET` pair. The hellos of the process and
     /// of its forks arrive there, so they need not find the daemon's socket.
     pub line: i64,
-    /// 0 to detach.
-    pub interval_bytes: u64,
+    /// An [`Interval`](crate::interval::Interval)'s word, or 0 to detach.
+    pub interval: u64,
     /// How many seccomp filters the injector has found harmless.
     pub trusted_filters: u64,
     /// The size of the process's descriptor table. To grow it would hold a threaded process for 15 ms.
@@ -36,7 +36,7 @@ const _: () = assert!(size_of::<Order>() == 5 * 8 + MAX_CMDLINE_BYTES + MAX_PROG
 impl Order {
     pub fn to_bytes(&self) -> Vec<u8> {
         let numbers =
-            [self.version, self.line as u64, self.interval_bytes, self.trusted_filters, self.descriptor_room];
+            [self.version, self.line as u64, self.interval, self.trusted_filters, self.descriptor_room];
         [numbers.map(u64::to_ne_bytes).as_flattened(), &self.cmdline, &self.program].concat()
     }
 }

@@ -54,6 +54,13 @@ impl<'a> Ring<'a> {
         self.fits(self.head.load(Acquire), words)
     }
 
+    /// How full it is, from 0 to `parts`.
+    #[inline]
+    pub fn fullness(&self, parts: u64) -> u64 {
+        let unread_words = self.head.load(Relaxed).saturating_sub(self.tail.load(Relaxed));
+        (unread_words.saturating_mul(parts) >> self.words.len().trailing_zeros()).min(parts)
+    }
+
     /// How many words the reader has given back.
     pub fn consumed_words(&self) -> u64 {
         self.tail.load(Relaxed)

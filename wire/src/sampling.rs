@@ -8,13 +8,14 @@
 //! is always sampled, and stands for itself.
 //! An interval of 1 is special: every block is recorded, even an empty one, and stands for itself.
 //!
+//! The interval may change at any time, as long as that depends only on the past: each sample is weighed
+//! by the interval that it was drawn with.
+//!
 //! The shim may not link to libm, so the two functions needed from it are series here.
 
 use core::f64::consts::{LN_2, SQRT_2};
 
 pub const EXACT_INTERVAL_BYTES: u64 = 1;
-pub const DEFAULT_INTERVAL_BYTES: u64 = 512 << 10;
-pub const MAX_INTERVAL_BYTES: u64 = 1 << 40;
 
 /// Turns 64 random bits into the number of bytes up to and including the next sampled one.
 #[inline]

@@ -5,6 +5,7 @@
 
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
+use crate::interval::Interval;
 use crate::record::Losses;
 use crate::ring::Ring;
 use crate::slots::{self, Slots};
@@ -14,7 +15,7 @@ use crate::{Corrupt, Word};
 const HEADER_WORDS: usize = 512;
 /// The first word means "stop" in every version, so that any daemon can turn any shim away.
 const STOP: usize = 0;
-const INTERVAL_BYTES: usize = 1;
+const INTERVAL: usize = 1;
 const LEVELS_USED: usize = 2;
 const DETACHED: usize = 3;
 const EXITING: usize = 4;
@@ -53,10 +54,12 @@ impl Layout {
     }
 
     /// A finer interval gets more room. Pages count only once they are touched.
-    pub fn for_interval(interval_bytes: u64) -> Self {
-        match interval_bytes {
-            0..4096 => Self { ring_words: MAX_RING_WORDS as usize, slot_levels: slots::MAX_LEVELS },
-            4096..262_144 => Self { ring_words: 1 << 18, slot_levels: 12 },
+    pub fn for_interval(interval: Interval) -> Self {
+        match interval {
+            Interval::Bytes(0..4096) => {
+                Self { ring_words: MAX_RING_WORDS as usize, slot_levels: slots::MAX_LEVELS }
+            }
+            Interval::Bytes(4096..262_144) => Self { ring_words: 1 << 18, slot_levels: 12 },
             _ => Self { ring_words: 1 << 17, slot_levels: 8 },
         }
     }
@@ -138,14 +141,14 @@ impl<'a> Shared<'a> {
         self.header[EXITING].load(Relaxed) != 0
     }
 
-    /// The interval for countdowns drawn from now on.
+    /// `None` until it is set.
     #[inline]
-    pub fn interval_bytes(&self) -> u64 {
-        self.header[INTERVAL_BYTES].load(Relaxed)
+    pub fn interval(&self) -> Option<Interval> {
+        Interval::from_word(self.header[INTERVAL].load(Relaxed)).ok()
     }
 
-    pub fn set_interval_bytes(&self, interval_bytes: u64) {
-        self.header[INTERVAL_BYTES].store(interval_bytes, Relaxed);
+    pub fn set_interval(&self, interval: Interval) {
+        self.header[INTERVAL].store(interval.word(), Relaxed);
     }
 
     /// Announces that a slot was deferred or a loss was counted.

@@ -37,9 +37,9 @@ allocating_hook!(aligned_alloc, (alignment, size), size);
 allocating_hook!(valloc, (size), size);
 allocating_hook!(pvalloc, (size), size);
 
-freeing_hook!(free, "free", (block));
-freeing_hook!(free_sized, "free_sized", (block, size));
-freeing_hook!(free_aligned_sized, "free_aligned_sized", (block, alignment, size));
+freeing_hook!(free, (block));
+freeing_hook!(free_sized, (block, size));
+freeing_hook!(free_aligned_sized, (block, alignment, size));
 
 pub mod posix_memalign {
     use crate::{arch, recorder};

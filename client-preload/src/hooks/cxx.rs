@@ -1,10 +1,8 @@
 //! C++'s `operator new` and `operator delete`.
 //!
-//! The C++ runtime's own `new` always calls `malloc`, where the block is counted, so its hook only jumps
-//! on. Any other is counted here, and [`allocate`](crate::recorder::allocate) notices if it does call
-//! `malloc`.
-//!
-//! `delete` needs no such care, since reporting a free twice does nothing.
+//! The C++ runtime's own operators always end in `malloc` and `free`, where the block is seen, so their hooks
+//! only jump on. Any other `new` is counted here, and [`allocate`](crate::recorder::allocate) notices if it
+//! does call `malloc`. `delete` needs no such care, since reporting a free twice does nothing.
 
 use super::Next;
 use crate::linker;
@@ -37,33 +35,49 @@ fn is_the_runtimes(symbol: &str) -> bool {
     linker::next_definer(symbol.as_bytes()).is_none_or(|module| is_runtime(module.file_name()))
 }
 
+/// Defines `hook`, which leads to `$watching` unless the next definition is the runtime's.
+macro_rules! routing_hook {
+    ($symbol:literal, ($($argument:ident),*), $watching:ident) => {
+        use core::sync::atomic::AtomicPtr;
+        use core::sync::atomic::Ordering::Relaxed;
+
+        static ROUTE: AtomicPtr<()> = AtomicPtr::new(undecided as *mut ());
+
+        /// # Safety
+        /// As for the operator that it stands in for.
+        #[cfg_attr(feature = "preload", unsafe(export_name = $symbol))]
+        pub unsafe extern "C" fn hook($($argument: usize),*) -> usize {
+            // SAFETY: `ROUTE` holds `undecided`, `$watching` or `next()`, which have this signature.
+            unsafe { core::mem::transmute::<*mut (), Function>(ROUTE.load(Relaxed))($($argument),*) }
+        }
+
+        unsafe extern "C" fn undecided($($argument: usize),*) -> usize {
+            if NEXT.get() == first_call as *mut () {
+                NEXT.resolve();
+            }
+            ROUTE.store(if super::is_the_runtimes($symbol) { NEXT.get() } else { $watching as *mut () }, Relaxed);
+            // SAFETY: by the hook's caller.
+            unsafe { hook($($argument),*) }
+        }
+    };
+}
+
 macro_rules! new_hook {
     ($module:ident, $symbol:literal, ($size:ident $(, $argument:ident)*), $alignment:expr) => {
         pub mod $module {
-            use core::sync::atomic::AtomicPtr;
-            use core::sync::atomic::Ordering::Relaxed;
-
             next_definition!($symbol, ($size $(, $argument)*), crate::hooks::c::FIRST_MEMALIGN.call($alignment, $size));
             counting_function!(counting, ($size $(, $argument)*), $size);
+            routing_hook!($symbol, ($size $(, $argument)*), counting);
+        }
+    };
+}
 
-            static ROUTE: AtomicPtr<()> = AtomicPtr::new(undecided as *mut ());
-
-            /// # Safety
-            /// As for the operator that it stands in for.
-            #[cfg_attr(feature = "preload", unsafe(export_name = $symbol))]
-            pub unsafe extern "C" fn hook($size: usize $(, $argument: usize)*) -> usize {
-                // SAFETY: `ROUTE` holds `undecided`, `counting` or `next()`, which have this signature.
-                unsafe { core::mem::transmute::<*mut (), Function>(ROUTE.load(Relaxed))($size $(, $argument)*) }
-            }
-
-            unsafe extern "C" fn undecided($size: usize $(, $argument: usize)*) -> usize {
-                if NEXT.get() == first_call as *mut () {
-                    NEXT.resolve();
-                }
-                ROUTE.store(if super::is_the_runtimes($symbol) { NEXT.get() } else { counting as *mut () }, Relaxed);
-                // SAFETY: by the hook's caller.
-                unsafe { hook($size $(, $argument)*) }
-            }
+macro_rules! delete_hook {
+    ($module:ident, $symbol:literal, ($block:ident $(, $argument:ident)*)) => {
+        pub mod $module {
+            next_definition!($symbol, ($block $(, $argument)*), crate::hooks::c::FIRST_FREE.call($block, 0));
+            freeing_function!(freeing, ($block $(, $argument)*));
+            routing_hook!($symbol, ($block $(, $argument)*), freeing);
         }
     };
 }
@@ -77,15 +91,15 @@ new_hook!(new_array_nothrow, "_ZnamRKSt9nothrow_t", (size, tag), 16);
 new_hook!(new_array_aligned, "_ZnamSt11align_val_t", (size, alignment), alignment);
 new_hook!(new_array_aligned_nothrow, "_ZnamSt11align_val_tRKSt9nothrow_t", (size, alignment, tag), alignment);
 
-freeing_hook!(delete, "_ZdlPv", (block));
-freeing_hook!(delete_sized, "_ZdlPvm", (block, size));
-freeing_hook!(delete_nothrow, "_ZdlPvRKSt9nothrow_t", (block, tag));
-freeing_hook!(delete_aligned, "_ZdlPvSt11align_val_t", (block, alignment));
-freeing_hook!(delete_sized_aligned, "_ZdlPvmSt11align_val_t", (block, size, alignment));
-freeing_hook!(delete_aligned_nothrow, "_ZdlPvSt11align_val_tRKSt9nothrow_t", (block, alignment, tag));
-freeing_hook!(delete_array, "_ZdaPv", (block));
-freeing_hook!(delete_array_sized, "_ZdaPvm", (block, size));
-freeing_hook!(delete_array_nothrow, "_ZdaPvRKSt9nothrow_t", (block, tag));
-freeing_hook!(delete_array_aligned, "_ZdaPvSt11align_val_t", (block, alignment));
-freeing_hook!(delete_array_sized_aligned, "_ZdaPvmSt11align_val_t", (block, size, alignment));
-freeing_hook!(delete_array_aligned_nothrow, "_ZdaPvSt11align_val_tRKSt9nothrow_t", (block, alignment, tag));
+delete_hook!(delete, "_ZdlPv", (block));
+delete_hook!(delete_sized, "_ZdlPvm", (block, size));
+delete_hook!(delete_nothrow, "_ZdlPvRKSt9nothrow_t", (block, tag));
+delete_hook!(delete_aligned, "_ZdlPvSt11align_val_t", (block, alignment));
+delete_hook!(delete_sized_aligned, "_ZdlPvmSt11align_val_t", (block, size, alignment));
+delete_hook!(delete_aligned_nothrow, "_ZdlPvSt11align_val_tRKSt9nothrow_t", (block, alignment, tag));
+delete_hook!(delete_array, "_ZdaPv", (block));
+delete_hook!(delete_array_sized, "_ZdaPvm", (block, size));
+delete_hook!(delete_array_nothrow, "_ZdaPvRKSt9nothrow_t", (block, tag));
+delete_hook!(delete_array_aligned, "_ZdaPvSt11align_val_t", (block, alignment));
+delete_hook!(delete_array_sized_aligned, "_ZdaPvmSt11align_val_t", (block, size, alignment));
+delete_hook!(delete_array_aligned_nothrow, "_ZdaPvSt11align_val_tRKSt9nothrow_t", (block, alignment, tag));

@@ -30,14 +30,14 @@ allocating_hook!(mallocx, (size, flags), size, if any());
 resizing_hook!(rallocx, (block, size, flags), |resized| resized, if any());
 // It resizes in place, and returns the size that the block then has.
 resizing_hook!(xallocx, (block, size, extra, flags), |bytes| if bytes >= size { block } else { 0 }, if any());
-freeing_hook!(dallocx, "dallocx", (block, flags) if any());
-freeing_hook!(sdallocx, "sdallocx", (block, size, flags) if any());
+freeing_hook!(dallocx, (block, flags), if any());
+freeing_hook!(sdallocx, (block, size, flags), if any());
 
 allocating_hook!(tc_malloc, (size), size, if any());
 allocating_hook!(tc_calloc, (count, size), count.wrapping_mul(size), if any());
 resizing_hook!(tc_realloc, (block, size), |resized| resized, if any());
-freeing_hook!(tc_free, "tc_free", (block) if any());
-freeing_hook!(tc_free_sized, "tc_free_sized", (block, size) if any());
+freeing_hook!(tc_free, (block), if any());
+freeing_hook!(tc_free_sized, (block, size), if any());
 
 allocating_hook!(mi_malloc, (size), size, if any());
 allocating_hook!(mi_zalloc, (size), size, if any());
@@ -46,4 +46,4 @@ allocating_hook!(mi_malloc_aligned, (size, alignment), size, if any());
 allocating_hook!(mi_zalloc_aligned, (size, alignment), size, if any());
 resizing_hook!(mi_realloc, (block, size), |resized| resized, if any());
 resizing_hook!(mi_realloc_aligned, (block, size, alignment), |resized| resized, if any());
-freeing_hook!(mi_free, "mi_free", (block) if any());
+freeing_hook!(mi_free, (block), if any());

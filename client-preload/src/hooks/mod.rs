@@ -36,29 +36,13 @@ macro_rules! next_definition {
     };
 }
 
-/// Defines a module with a hook that reports its first argument as freed. Here and below, `if` is followed
-/// by the condition under which the hook is exported.
-macro_rules! freeing_hook {
-    ($module:ident, $symbol:expr, ($($argument:ident),*)) => {
-        freeing_hook!($module, $symbol, ($($argument),*) if feature = "preload");
-    };
-    ($module:ident, $symbol:expr, ($block:ident $(, $argument:ident)*) if $is_exported:meta) => {
-        pub mod $module {
-            next_definition!($symbol, ($block $(, $argument)*), crate::hooks::c::FIRST_FREE.call($block, 0));
-
-            /// # Safety
-            /// As for the function that it stands in for.
-            #[cfg_attr($is_exported, unsafe(export_name = $symbol))]
-            pub unsafe extern "C" fn hook($block: usize $(, $argument: usize)*) -> usize {
-                // SAFETY: by the caller.
-                unsafe {
-                    if crate::per_image::PER_IMAGE.tables.filter.may_hold($block) {
-                        return maybe_sampled($block $(, $argument)*);
-                    }
-                    next()($block $(, $argument)*)
-                }
-            }
-
+/// Defines `$name`, which reports its first argument as freed and calls `next()`.
+macro_rules! freeing_function {
+    ($(#[$attribute:meta])* $name:ident, ($block:ident $(, $argument:ident)*)) => {
+        /// # Safety
+        /// As for the function that it stands in for.
+        $(#[$attribute])*
+        pub unsafe extern "C" fn $name($block: usize $(, $argument: usize)*) -> usize {
             #[cold]
             #[inline(never)]
             unsafe extern "C" fn maybe_sampled($block: usize $(, $argument: usize)*) -> usize {
@@ -66,6 +50,31 @@ macro_rules! freeing_hook {
                 // SAFETY: by the hook's caller.
                 unsafe { next()($block $(, $argument)*) }
             }
+
+            // SAFETY: by the caller.
+            unsafe {
+                if crate::per_image::PER_IMAGE.tables.filter.may_hold($block) {
+                    return maybe_sampled($block $(, $argument)*);
+                }
+                next()($block $(, $argument)*)
+            }
+        }
+    };
+}
+
+/// Defines a module with a hook that reports its first argument as freed. Here and below, `if` is followed
+/// by the condition under which the hook is exported.
+macro_rules! freeing_hook {
+    ($name:ident, ($($argument:ident),*)) => {
+        freeing_hook!($name, ($($argument),*), if feature = "preload");
+    };
+    ($name:ident, ($block:ident $(, $argument:ident)*), if $is_exported:meta) => {
+        pub mod $name {
+            next_definition!(stringify!($name), ($block $(, $argument)*), crate::hooks::c::FIRST_FREE.call($block, 0));
+            freeing_function!(
+                #[cfg_attr($is_exported, unsafe(export_name = stringify!($name)))]
+                hook, ($block $(, $argument)*)
+            );
         }
     };
 }

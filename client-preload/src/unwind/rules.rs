@@ -9,6 +9,8 @@ use core::sync::atomic::Ordering::Relaxed;
 use super::modules::{Module, Role};
 use super::workshop;
 use crate::arch::{self, Rule};
+use crate::pace::Work;
+use crate::recording::Recording;
 
 const SETS: usize = 1 << 13;
 const WAYS: usize = 4;
@@ -37,6 +39,7 @@ pub fn rule_for(module: &Module, address: u32) -> Rule {
 #[cold]
 #[inline(never)]
 fn learn(module: &Module, address: u32, set: &Set, tag: u32) -> Rule {
+    Recording::current().inspect(|recording| recording.charge(Work::Rule));
     let learned = workshop::run(|cache| match module.image.unwind_tables() {
         Some(tables) => arch::learn(&tables, module.id, address, cache),
         None => Rule::GUESS,

@@ -31,14 +31,14 @@ pub struct Call<'a> {
     library: &'a [u8],
     stub_address: u64,
     block: Block,
-    interval_bytes: u64,
+    interval: u64,
     descriptor_room: u64,
     cmdline: Vec<u8>,
     program: Vec<u8>,
 }
 
 impl<'a> Call<'a> {
-    pub fn prepare(target: &Target, interval_bytes: u64, library: &'a [u8]) -> Result<Self, Refusal> {
+    pub fn prepare(target: &Target, interval: u64, library: &'a [u8]) -> Result<Self, Refusal> {
         let (libc, memory, entry) = (target.libc()?, &target.memory, ENTRY.to_str().expect("it is ASCII"));
         let function = |name| {
             let mut modules =
@@ -46,7 +46,7 @@ impl<'a> Call<'a> {
             modules.find_map(|module| module.address_of(memory, name)).ok_or(Refusal::NoDlopen)
         };
         let shim = target.definer(entry);
-        if shim.is_none() && interval_bytes == 0 {
+        if shim.is_none() && interval == 0 {
             return Err(Refusal::NotAttached);
         }
         // An injected one is opened again, in case an earlier injector died while it was being loaded.
@@ -79,7 +79,7 @@ impl<'a> Call<'a> {
             library,
             stub_address: places.next().ok_or(Refusal::NoGap)?,
             block,
-            interval_bytes,
+            interval,
             descriptor_room: target.descriptor_room(),
             cmdline: std::fs::read(format!("/proc/{}/cmdline", target.pid))?,
             program: program.strip_suffix(b" (deleted)").unwrap_or(&program).into(),
@@ -100,7 +100,7 @@ impl<'a> Call<'a> {
         let order = Order {
             version: heapd_wire::VERSION,
             line: -1,
-            interval_bytes: self.interval_bytes,
+            interval: self.interval,
             trusted_filters,
             descriptor_room: self.descriptor_room,
             cmdline: padded(&self.cmdline),

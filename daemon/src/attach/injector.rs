@@ -43,7 +43,7 @@ fn serve(library: &[u8]) -> io::Result<()> {
 
 fn inject(task: Task, library: &[u8], held: &mut Duration) -> Result<Option<OwnedFd>, Refusal> {
     let mut target = Target::open(task.pid)?;
-    let call = Call::prepare(&target, task.interval_bytes, library)?;
+    let call = Call::prepare(&target, task.interval, library)?;
     let (mut judge, began) = (Judge::default(), Instant::now());
     judge.learn(&target, target.libc()?);
     judge.learn(&target, target.program()?);

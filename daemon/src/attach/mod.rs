@@ -24,6 +24,7 @@ use std::process::{Command, Stdio};
 use std::time::Duration;
 
 use heapd_protos::attach::{Outcome, Task};
+use heapd_wire::interval::Interval;
 use nix::poll::{PollFd, PollFlags, PollTimeout};
 
 pub(crate) use injector::serve_if_asked;
@@ -61,14 +62,14 @@ pub struct Attached {
 }
 
 /// `service` is a socket at which systemd starts injectors. Without one, the injector is our child.
-pub fn attach(pid: u32, interval_bytes: u64, service: Option<&Path>) -> Result<Attached, AttachError> {
-    let (held, line) = ask(Task { pid, interval_bytes }, service)?;
+pub fn attach(pid: u32, interval: Interval, service: Option<&Path>) -> Result<Attached, AttachError> {
+    let (held, line) = ask(Task { pid, interval: interval.word() }, service)?;
     let reason = "its descriptor did not arrive; raise our limit on open files".into();
     Ok(Attached { line: line.ok_or(AttachError { pid, is_attach: true, reason })?, held })
 }
 
 pub fn detach(pid: u32) -> Result<Duration, AttachError> {
-    Ok(ask(Task { pid, interval_bytes: 0 }, None)?.0)
+    Ok(ask(Task { pid, interval: 0 }, None)?.0)
 }
 
 fn ask(task: Task, service: Option<&Path>) -> Result<(Duration, Option<OwnedFd>), AttachError> {
@@ -84,7 +85,7 @@ fn ask(task: Task, service: Option<&Path>) -> Result<(Duration, Option<OwnedFd>)
         Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => UNFINISHED.into(),
         Err(error) => format!("the injector cannot be reached: {error}; try again"),
     };
-    Err(AttachError { pid: task.pid, is_attach: task.interval_bytes > 0, reason })
+    Err(AttachError { pid: task.pid, is_attach: task.interval > 0, reason })
 }
 
 fn converse_with_child(task: Task) -> io::Result<(Outcome, Option<OwnedFd>)> {

@@ -44,6 +44,8 @@ pub enum Note {
     /// One more than the ring position of the latest record about mappings.
     MappedUpTo,
     HasOverflowed,
+    LatestInterval,
+    CoarsestInterval,
     /// The daemon stopped in good order.
     IsClosed,
     /// How often it did not.
@@ -197,6 +199,7 @@ impl Journal {
         memory.raise_to(2 * books.memory.amount());
         Some(Books {
             has_overflowed: self.get(Note::HasOverflowed) != 0,
+            intervals: [Note::LatestInterval, Note::CoarsestInterval].map(|note| self.get(note)),
             journal: Some(self),
             memory,
             ..books

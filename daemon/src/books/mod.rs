@@ -20,8 +20,9 @@ use heapd_profile::health::Health;
 use heapd_profile::{MAPPED_HEAP, Totals};
 use heapd_wire::heaps::{Heap, HeapName};
 use heapd_wire::identity::mix;
+use heapd_wire::interval::MAX_INTERVAL_BYTES;
 use heapd_wire::record::{self, Alloc, Frame, Free, Module, Record, StackEnd};
-use heapd_wire::sampling::{MAX_INTERVAL_BYTES, blocks_per_sample, bytes_per_sample};
+use heapd_wire::sampling::{blocks_per_sample, bytes_per_sample};
 use indexmap::{IndexMap, IndexSet};
 
 pub(crate) use self::journal::{Journal, Note};
@@ -92,6 +93,8 @@ pub struct Books {
     time_ns: u64,
     /// Where the times of the records that are being read must lie.
     plausible_ns: RangeInclusive<u64>,
+    /// That of the latest sample, and the coarsest of any. 0 before the first.
+    intervals: [u64; 2],
     slot_count: usize,
     max_stacks: u32,
     has_overflowed: bool,
@@ -113,6 +116,7 @@ impl Books {
             start_ns: 0,
             time_ns: 0,
             plausible_ns: 0..=0,
+            intervals: [0; 2],
             journal: None,
             slot_count,
             max_stacks,
@@ -236,6 +240,13 @@ impl Books {
         if self.live[slot as usize].blocks != 0 || is_absurd {
             return Err(Fault::Corrupt);
         }
+        if interval_bytes != self.intervals[0] {
+            self.intervals = [interval_bytes, interval_bytes.max(self.intervals[1])];
+            if let Some(journal) = &self.journal {
+                journal.set(Note::LatestInterval, self.intervals[0]);
+                journal.set(Note::CoarsestInterval, self.intervals[1]);
+            }
+        }
         let blocks = blocks_per_sample(size_bytes, interval_bytes);
         let owed = stack.carry + blocks;
         let live = Live {
@@ -306,6 +317,11 @@ impl Books {
             size_bytes: live.size_bytes,
             bytes: live.bytes,
         })
+    }
+
+    /// The interval of the latest sample, and the coarsest of any.
+    pub fn intervals(&self) -> Option<[u64; 2]> {
+        Some(self.intervals).filter(|&[latest, _]| latest > 0)
     }
 
     pub fn has_named_heaps(&self) -> bool {

@@ -15,7 +15,9 @@ const PER_PROCESS: [Metric; 6] = [
     ("heapd_allocated_bytes_total", "Estimated bytes allocated.", |entry, _| entry.allocated_bytes),
     ("heapd_samples_total", "Allocations sampled.", |_, health| health.samples),
     ("heapd_dropped_samples_total", "Samples that found no room.", |_, health| health.dropped_samples),
-    ("heapd_interval_bytes", "Mean bytes between samples.", |_, health| health.interval_bytes),
+    ("heapd_interval_bytes", "Mean bytes between samples now.", |_, health| {
+        health::latest_interval_bytes(health)
+    }),
     ("heapd_warnings", "Reasons to doubt the totals.", |_, health| health::faults(health).count() as u64),
 ];
 

@@ -16,6 +16,7 @@ use heapd_profile::{Clock, MAPPED_HEAP, Process, Totals};
 use heapd_protos::chronicle::{Chronicle, Event};
 use heapd_protos::control::Entry;
 use heapd_wire::hello::Hello;
+use heapd_wire::interval::{FINEST_AUTO_BYTES, Interval};
 use heapd_wire::record::Status;
 use parking_lot::Mutex;
 
@@ -49,6 +50,13 @@ pub struct Recording {
     _seat: Charge,
 }
 
+pub enum Drained {
+    Words(u64),
+    /// Another thread has the books.
+    Occupied,
+    Closed,
+}
+
 struct Ledger {
     books: Books,
     /// Gone once the recording has ended.
@@ -71,19 +79,12 @@ struct End {
 impl Recording {
     pub fn new(id: u64, origin: Origin, books: Books, feed: Feed, worker: Worker, seat: Charge) -> Arc<Self> {
         let Origin { peer, hello, is_attached, began_monotonic_ns } = origin;
-        let (mut seen, detail) =
-            (Observations::default(), format!("one sample per {}", bytes(hello.interval_bytes)));
-        seen.timeline.note(
-            0,
-            if hello.forked {
-                "fork"
-            } else if is_attached {
-                "attach"
-            } else {
-                "start"
-            },
-            detail,
-        );
+        let beginning = match (hello.forked, is_attached) {
+            (true, _) => "fork",
+            (false, true) => "attach",
+            (false, false) => "start",
+        };
+        let seen = Observations::new(beginning, hello.interval.first_bytes());
         Arc::new(Self {
             id,
             names: Names::new(id, peer.clone(), &hello),
@@ -109,7 +110,7 @@ impl Recording {
     }
 
     pub fn age(&self) -> Duration {
-        Duration::from_nanos(clock::now().monotonic_ns - self.began_monotonic_ns)
+        Duration::from_nanos(clock::monotonic_ns() - self.began_monotonic_ns)
     }
 
     /// As far as it is booked.
@@ -127,14 +128,11 @@ impl Recording {
         Some(feed.connection.clone())
     }
 
-    /// Books about `budget_words`, and returns how many it was. Returns `None` once the feed has closed.
-    pub fn drain(self: &Arc<Self>, budget_words: u64) -> Option<u64> {
-        self.feed_books(&mut self.ledger.lock(), |feed, books| feed.drain(books, budget_words))
-    }
-
-    /// Like [`drain`](Self::drain), but passes over a recording that another thread is busy with.
-    pub fn try_drain(self: &Arc<Self>, budget_words: u64) -> Option<u64> {
-        self.feed_books(&mut *self.ledger.try_lock()?, |feed, books| feed.drain(books, budget_words))
+    /// Books about `budget_words`.
+    pub fn try_drain(self: &Arc<Self>, budget_words: u64) -> Drained {
+        let Some(mut ledger) = self.ledger.try_lock() else { return Drained::Occupied };
+        self.feed_books(&mut ledger, |feed, books| feed.drain(books, budget_words))
+            .map_or(Drained::Closed, Drained::Words)
     }
 
     /// Ends the recording if its host has gone.
@@ -179,7 +177,7 @@ impl Recording {
     /// Whether it has ended, and no news of an exec can still come from a host that has not connected.
     pub fn is_over(&self) -> bool {
         let Some(end) = self.ledger.lock().end else { return false };
-        let waited = Duration::from_nanos(clock::now().monotonic_ns - end.time.monotonic_ns);
+        let waited = Duration::from_nanos(clock::monotonic_ns() - end.time.monotonic_ns);
         end.state != State::Disconnected
             || waited > EXEC_GRACE
             || self.replaced.load(Relaxed)
@@ -292,10 +290,16 @@ impl Recording {
         };
         // A program that reports a heap of its own has dealt with its allocator.
         let (counts, is_blind) = (ledger.books.health(), !ledger.books.has_named_heaps());
+        let (interval_bytes, auto_interval_bytes) = match (self.hello.interval, ledger.books.intervals()) {
+            (Interval::Bytes(bytes), _) => (bytes, 0),
+            (Interval::Auto, Some([latest, coarsest])) => (coarsest, latest),
+            (Interval::Auto, None) => (FINEST_AUTO_BYTES, FINEST_AUTO_BYTES),
+        };
         let health = Health {
             state: if is_replaced { State::Replaced } else { state }.into(),
             coverage: coverage.into(),
-            interval_bytes: self.hello.interval_bytes,
+            interval_bytes,
+            auto_interval_bytes,
             dropped_samples: status.losses.dropped_samples,
             dropped_bytes: status.losses.dropped_bytes,
             missed_frees: status.losses.missed_frees,

@@ -7,6 +7,7 @@ use heapd_profile::health::State;
 use heapd_profile::text::{bytes, counted};
 use heapd_protos::chronicle::{Chronicle, Point};
 use heapd_protos::control::Survey as Thoroughness;
+use heapd_wire::interval::Interval;
 use procfs::process::Process;
 
 use super::timeline::Timeline;
@@ -31,6 +32,31 @@ pub(super) struct Observations {
     resting_until: Option<Instant>,
     /// Those that the timeline has an event for.
     dropped_samples: u64,
+    /// The latest that the timeline names.
+    interval_bytes: u64,
+}
+
+impl Observations {
+    /// `beginning` is the first event.
+    pub fn new(beginning: &str, interval_bytes: u64) -> Self {
+        let mut seen = Self::default();
+        seen.note_interval(0, beginning, interval_bytes);
+        seen
+    }
+
+    fn note_interval(&mut self, time_ns: u64, name: &str, interval_bytes: u64) {
+        self.interval_bytes = interval_bytes;
+        self.timeline.note(time_ns, name, format!("one sample per {}", bytes(interval_bytes)));
+    }
+
+    /// A steady program goes to and fro between two intervals, which is no event.
+    fn follow_interval(&mut self, time_ns: u64, books: &Books) {
+        if let Some([latest, _]) = books.intervals()
+            && latest.max(self.interval_bytes) > 2 * latest.min(self.interval_bytes)
+        {
+            self.note_interval(time_ns, "interval", latest);
+        }
+    }
 }
 
 impl Recording {
@@ -141,6 +167,9 @@ impl Recording {
             .filter(|&bytes| bytes > 0)
             .unwrap_or(known);
         seen.timeline.add(point(books, time_ns, resident_bytes));
+        if self.hello.interval == Interval::Auto {
+            seen.follow_interval(time_ns, books);
+        }
         let losses = feed.as_ref().map(|feed| feed.status().losses).unwrap_or_default();
         if let dropped @ 1.. = losses.dropped_samples.saturating_sub(seen.dropped_samples) {
             seen.dropped_samples = losses.dropped_samples;

@@ -13,6 +13,7 @@ use foldhash::HashMap;
 use heapd_binaries::{Elf, FileId, Missing, Search, Table, allocators, perf_map};
 use heapd_protos::symbols::{Answer, Line, Module, Place, Request, Rights, Setup};
 use indexmap::{IndexMap, IndexSet};
+use nix::poll::{PollFd, PollFlags, poll};
 use nix::sys::resource::{Resource, setrlimit};
 use nix::unistd::{self, Gid, Uid};
 
@@ -20,8 +21,10 @@ use super::SYMBOLIZER_ARGUMENT;
 use crate::framing;
 
 const MAX_MEMORY_BYTES: u64 = 4 << 30;
-/// How many modules stay parsed.
+/// How many modules stay parsed, and in how much memory. The last one may take more, until it has lain idle.
 const MAX_TABLES: usize = 64;
+const CACHE_BYTES: u64 = 512 << 20;
+const IDLE_MILLISECONDS: u16 = 10_000;
 const MAX_ALLOCATOR_VERDICTS: usize = 4096;
 
 /// Does a symbolizer's whole work, if this process was started to be one.
@@ -43,6 +46,9 @@ fn serve() -> io::Result<()> {
     let mut symbolizer = Symbolizer { debug_dirs: debug_dirs.collect(), ..Symbolizer::default() };
     while let Ok(request) = framing::receive(&daemon) {
         framing::send(&daemon, &symbolizer.answer(request))?;
+        if poll(&mut [PollFd::new(daemon.as_fd(), PollFlags::POLLIN)], IDLE_MILLISECONDS) == Ok(0) {
+            symbolizer.evict(0);
+        }
     }
     Ok(())
 }
@@ -102,7 +108,7 @@ impl Symbolizer {
                 answer.missing = "stripped; install the debug package, or build with -g".into();
             }
             self.tables.insert(elf.id, table);
-            self.tables.drain(..self.tables.len().saturating_sub(MAX_TABLES));
+            self.evict(1);
         }
         if request.find_allocator {
             if self.allocators.len() >= MAX_ALLOCATOR_VERDICTS {
@@ -112,6 +118,19 @@ impl Symbolizer {
                 (*self.allocators.entry(elf.id).or_insert_with(|| allocators::find(&elf))).into();
         }
         answer
+    }
+
+    /// Drops the tables that have lain longest, but not the last `spared`.
+    fn evict(&mut self, spared: usize) {
+        let private_bytes = || {
+            let pages = procfs::process::Process::myself().and_then(|process| process.statm());
+            pages.map_or(0, |pages| pages.resident.saturating_sub(pages.shared) * procfs::page_size())
+        };
+        while self.tables.len() > MAX_TABLES || self.tables.len() > spared && private_bytes() > CACHE_BYTES {
+            self.tables.shift_remove_index(0);
+            // SAFETY: it only gives free pages back to the kernel.
+            unsafe { libc::malloc_trim(0) };
+        }
     }
 
     fn pin(&mut self, recording: u64, module: &Module, search: &Search) -> Result<Rc<Elf>, Missing> {

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow, bail};
 use heapd_daemon::{Daemon, attach};
-use heapd_wire::sampling::DEFAULT_INTERVAL_BYTES;
+use heapd_wire::interval::Interval;
 use nix::sys::signal::Signal;
 
 use crate::client::Client;
@@ -26,9 +26,10 @@ const LOOKING_PERIOD: Duration = Duration::from_millis(100);
 pub struct Attach {
     #[command(flatten)]
     targets: Targets,
-    /// Take a sample once in this many bytes on average; 1 records everything [default: 512k]
+    /// Take a sample once in this many bytes on average; 1 records everything, and auto follows the
+    /// program [default: auto]
     #[arg(long, value_name = "SIZE", value_parser = arguments::interval)]
-    interval: Option<u64>,
+    interval: Option<Interval>,
     /// Record for this long without heapd, or until Ctrl-C, then detach and write a file
     #[arg(long, value_name = "TIME", value_parser = arguments::period)]
     duration: Option<Duration>,
@@ -54,7 +55,7 @@ impl Attach {
                         "heapd is already recording {pid}; use `heapctl dump {pid}`, or `heapctl detach {pid}` first"
                     );
                 }
-                attach_one(pid, interval.unwrap_or(DEFAULT_INTERVAL_BYTES), adopt)
+                attach_one(pid, interval.unwrap_or_default(), adopt)
             })
         };
         // Once a process is attached, we must live to hand it on or to detach.
@@ -86,8 +87,8 @@ impl Attach {
     }
 }
 
-fn attach_one(pid: u32, interval_bytes: u64, adopt: &dyn Fn(u32, OwnedFd) -> Result<()>) -> Result<()> {
-    let attached = attach::attach(pid, interval_bytes, None)?;
+fn attach_one(pid: u32, interval: Interval, adopt: &dyn Fn(u32, OwnedFd) -> Result<()>) -> Result<()> {
+    let attached = attach::attach(pid, interval, None)?;
     if let Err(error) = adopt(pid, attached.line) {
         let _ = attach::detach(pid);
         bail!("cannot attach to {pid}: {error}");

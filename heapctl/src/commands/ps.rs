@@ -46,7 +46,7 @@ impl Ps {
                 bytes(entry.live_bytes),
                 bytes(entry.allocated_bytes),
                 count(health.samples),
-                bytes(health.interval_bytes),
+                bytes(health::latest_interval_bytes(&health)),
                 humantime::format_duration(Duration::from_secs(entry.duration_ns / 1_000_000_000))
                     .to_string(),
                 entry.cmdline.join(" ").chars().take(MAX_COMMAND_CHARS).collect(),

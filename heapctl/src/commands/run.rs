@@ -5,7 +5,7 @@ use std::process::{Command, ExitCode};
 
 use anyhow::{Result, bail};
 use heapd_profile::health::State;
-use heapd_wire::sampling::DEFAULT_INTERVAL_BYTES;
+use heapd_wire::interval::Interval;
 
 use crate::launch::{self, Launcher};
 use crate::program::{self, Unfit};
@@ -24,9 +24,10 @@ const WHY_UNSEEN: &str = "it is static, setuid, 32-bit or on musl, or it runs wi
 pub struct Run {
     #[command(flatten)]
     options: Options,
-    /// Take a sample once in this many bytes on average; 1 records everything [default: 512k]
+    /// Take a sample once in this many bytes on average; 1 records everything, and auto follows the
+    /// program [default: auto]
     #[arg(long, value_name = "SIZE", value_parser = arguments::interval)]
-    interval: Option<u64>,
+    interval: Option<Interval>,
     #[arg(value_name = "CMD", trailing_var_arg = true)]
     command: Vec<OsString>,
 }
@@ -62,7 +63,7 @@ impl Run {
     }
 }
 
-fn preload(command: &mut Command, session: &Session, interval_bytes: Option<u64>) -> Result<()> {
+fn preload(command: &mut Command, session: &Session, interval: Option<Interval>) -> Result<()> {
     // Ours comes first, so that it sees the calls to a preloaded allocator.
     let mut libraries = shim::path()?.into_os_string();
     let others = std::env::var_os("LD_PRELOAD").unwrap_or_default();
@@ -75,9 +76,7 @@ fn preload(command: &mut Command, session: &Session, interval_bytes: Option<u64>
         .env("HEAPSHIM_TOKEN", session.token.to_string())
         .env("HEAPSHIM_WAIT", "1")
         .env("HEAPSHIM_TRUSTED_FILTERS", own_filters().unwrap_or_default());
-    if interval_bytes.is_some() || std::env::var_os("HEAPSHIM_INTERVAL").is_none() {
-        command.env("HEAPSHIM_INTERVAL", interval_bytes.unwrap_or(DEFAULT_INTERVAL_BYTES).to_string());
-    }
+    command.envs(interval.map(|interval| ("HEAPSHIM_INTERVAL", interval.to_string())));
     Ok(())
 }
 

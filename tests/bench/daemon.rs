@@ -1,0 +1,96 @@
+//! What the daemon costs, at one size and at ten times that.
+
+use std::time::Duration;
+
+use heapd_tests::{Lab, Launch, asset, poll};
+
+use crate::measure::{completeness, cpu_seconds, mebibytes, median, of_daemon, seconds};
+
+const ROOMY: &str = "[limits]\nprocesses_per_user = 20000\nmemory_per_user = '16GiB'";
+
+pub fn report(filter: &str) {
+    let lab = Lab::default();
+    let parts: [(&str, &dyn Fn()); _] = [
+        ("share", &|| share(&lab)),
+        ("booking", &|| [10_000_000, 100_000_000].into_iter().for_each(|samples| booking(&lab, samples))),
+        ("idle", &|| [1000, 10_000].into_iter().for_each(|count| idle(&lab, count))),
+        ("dump", &|| [100_000, 1_000_000].into_iter().for_each(|stacks| dump(&lab, stacks))),
+        ("dwarf", &|| [300, 3000].into_iter().for_each(|units| first_dump(&lab, units))),
+    ];
+    lab.build("workloads/churn.c");
+    parts.iter().filter(|(name, _)| name.contains(filter)).for_each(|(_, part)| part());
+}
+
+fn share(lab: &Lab) {
+    let python = "import sys\nwork = open(sys.argv[1]).read()\nfor _ in range(40): exec(work)\nprint('done', flush=True)\ninput()";
+    let mut hosts = ["./churn", "/usr/bin/python3"].map(|program| lab.preloaded(program, "auto", "ring"));
+    hosts[0].arg("1500000000").env("GATED", "1");
+    hosts[1].args(["-c", python]).arg(asset("workloads/objects.py")).env("PYTHONMALLOC", "malloc");
+    for (name, mut command) in ["churn", "python"].into_iter().zip(hosts) {
+        let (heapd, mut host) = (lab.heapd(), command.start());
+        if name == "churn" {
+            host.send("\n");
+        }
+        while host.line() != "done" {}
+        let (ours, hosts) = (of_daemon(heapd.pid(), cpu_seconds), cpu_seconds(host.pid()));
+        println!("beside {name}: {:.2}% of its {hosts:.0} s; {}", 100.0 * ours / hosts, completeness(lab));
+    }
+}
+
+/// The host waits for the daemon, so that nothing is dropped.
+fn booking(lab: &Lab, samples: u64) {
+    let heapd = lab.heapd();
+    lab.preloaded("./churn", "1", "ring").arg(samples.to_string()).env("HEAPSHIM_WAIT", "1").succeed();
+    let (verdict, rate) = (completeness(lab), samples as f64 / cpu_seconds(heapd.pid()) / 1e6);
+    println!(
+        "{samples} samples with their frees: {rate:.1} million a second, in {:.0} MiB; {verdict}",
+        mebibytes(heapd.pid(), "VmHWM")
+    );
+}
+
+fn idle(lab: &Lab, count: u32) {
+    const PERIOD: Duration = Duration::from_secs(30);
+
+    let heapd = lab.heapd_with(ROOMY);
+    let _crowd =
+        lab.preloaded(&lab.build("workloads/crowd.c"), "auto", "ring").arg(count.to_string()).ready();
+    let verdict = completeness(lab);
+    // An idle process is looked at less and less often in its first seconds.
+    std::thread::sleep(PERIOD);
+    let before = of_daemon(heapd.pid(), cpu_seconds);
+    std::thread::sleep(PERIOD);
+    let share = (of_daemon(heapd.pid(), cpu_seconds) - before) / PERIOD.as_secs_f64();
+    let resident = of_daemon(heapd.pid(), |pid| mebibytes(pid, "VmRSS"));
+    println!("{count} idle processes: {:.2}% of a core and {resident:.0} MiB; {verdict}", 100.0 * share);
+}
+
+fn dump(lab: &Lab, stacks: u32) {
+    let heapd = lab.heapd_with(ROOMY);
+    let mut puppet =
+        lab.preloaded(&lab.build("programs/puppet.c"), "1", "ring").env("HEAPSHIM_WAIT", "1").ready();
+    let pid = puppet.order(&format!("stacks {stacks}")).pid();
+    // Its ring holds a few dozen milliseconds of samples.
+    let _neighbour = lab.preloaded("./churn", "16k", "ring").arg("9000000000").start();
+    let time = median((0..5).map(|_| seconds(|| lab.ask(&format!("dump {pid} -o large.pftrace")))));
+    let resident = mebibytes(heapd.pid(), "VmHWM");
+    println!(
+        "a dump of {stacks} stacks beside a busy process: {time:.2} s and {resident:.0} MiB; {}",
+        completeness(lab)
+    );
+}
+
+fn first_dump(lab: &Lab, units: usize) {
+    let heapd = lab.heapd();
+    lab.shell("c++ -g -c \"$1\"").arg(asset("workloads/unit.cpp")).succeed();
+    lab.build_with("programs/puppet.c", &format!("{} -lstdc++ -fuse-ld=lld", "unit.o ".repeat(units)));
+    let puppet = lab.preloaded("./puppet", "4k", "ring").env("HEAPSHIM_WAIT", "1").ready();
+    let [first, second] =
+        [(); 2].map(|()| seconds(|| lab.ask(&format!("dump {} -o large.pftrace", puppet.pid()))));
+    assert!(lab.ask("top large.pftrace").contains("unit.cpp:"));
+    let private = || of_daemon(heapd.pid(), |pid| mebibytes(pid, "RssAnon"));
+    let (size, most) = (lab.path("puppet").metadata().unwrap().len() / 1_000_000, private());
+    let kept = poll(|| Some(private()).filter(|&kept| kept < 600.0));
+    println!(
+        "a program of {size} MB: {first:.2} s for the first dump, {second:.2} s for the next; {most:.0} MiB, then {kept:.0}"
+    );
+}
