@@ -124,6 +124,18 @@ mod tests {
     }
 
     #[test]
+    fn a_ring_that_nobody_reads_lasts_for_gibibytes() {
+        let [head, tail] = [0, 0].map(AtomicU64::new);
+        let words = [const { AtomicU64::new(0) }; 1 << 12];
+        let (ring, mut allocated_bytes) = (Ring::new(&head, &tail, &words), 0);
+        assert_eq!(Pace::default().interval_bytes(1, Some(ring)), 4096);
+        while ring.push(&[1; 6]) {
+            allocated_bytes += Pace::default().interval_bytes(1, Some(ring));
+        }
+        assert!(allocated_bytes > 1 << 30, "{allocated_bytes}");
+    }
+
+    #[test]
     fn a_large_heap_needs_few_samples_and_keeps_blocks_of_a_mebibyte_exact_up_to_8_gib() {
         let (pace, mut heap_bytes, mut samples) = (Pace::default(), 0u64, 0);
         while heap_bytes < 256 << 30 {

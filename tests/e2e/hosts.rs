@@ -59,6 +59,7 @@ fn check(file: &str) {
     assert_silent("4k", "ring");
     let heapd = lab.heapd();
     assert_silent("1", "ring");
+    assert_silent("auto", "ring");
     heapd.signal(Signal::SIGSTOP);
     TRANSPORTS.into_iter().for_each(|transport| assert_silent("4k", transport));
 }

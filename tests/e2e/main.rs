@@ -3,6 +3,7 @@
 mod allocators;
 mod attach;
 mod attach_harm;
+mod auto;
 mod debug_files;
 mod errors;
 mod evidence;

@@ -79,7 +79,7 @@ fn sampled_estimates_are_within_two_percent_on_average() {
     const RUNS: u64 = 100;
 
     let lab = Lab::default();
-    let mut command = lab.run_command(&lab.build("programs/sizes.c"));
+    let mut command = lab.run_command(&format!("--interval 512k {}", lab.build("programs/sizes.c")));
     let runs: Vec<_> = (0..RUNS)
         .map(|seed| lab.read_run(command.env("HEAPSHIM_SEED", seed.to_string()).succeed()))
         .collect();
