@@ -19,10 +19,12 @@ const MAX_STEPS: u64 = 12;
 /// To 512 KiB, the coarsest at which every block of 1 MiB is sampled.
 const EXACTING_STEPS: u64 = 7;
 
-const SHARE: u64 = 400;
+const SHARE: u64 = 500;
+/// From [`EXACTING_STEPS`] on the share is this much larger, since each further step costs the profile more.
+const LATE_ALLOWANCE: u64 = 4;
 /// The debt that is free, so that a short program is sampled finely throughout, and that of each step.
-const GRACE_NS: u64 = 400_000_000;
-const STEP_NS: u64 = 50_000_000;
+const GRACE_NS: u64 = 1_000_000_000;
+const STEP_NS: u64 = 100_000_000;
 
 /// Live samples for each step up to [`EXACTING_STEPS`], which hold 1 GiB, and for each later one.
 const LIVE_PER_STEP: u64 = 2048;
@@ -45,7 +47,7 @@ impl Work {
     #[inline]
     fn debt_ns(self) -> u64 {
         match self {
-            Self::Sample { frames } => (400 + 10 * frames as u64) * SHARE,
+            Self::Sample { frames } => (2000 + 40 * frames as u64) * SHARE,
             Self::Rule | Self::Message => 1500 * SHARE,
             Self::Drop => STEP_NS,
         }
@@ -64,7 +66,9 @@ pub struct Pace {
 impl Pace {
     #[inline]
     pub fn charge(&self, work: Work, now_ns: u64) {
-        let debt_ns = (self.debt_ns(now_ns) + work.debt_ns()).min(GRACE_NS + (MAX_STEPS + 1) * STEP_NS);
+        let old_ns = self.debt_ns(now_ns);
+        let allowance = if old_ns < GRACE_NS + EXACTING_STEPS * STEP_NS { 1 } else { LATE_ALLOWANCE };
+        let debt_ns = (old_ns + work.debt_ns() / allowance).min(GRACE_NS + (MAX_STEPS + 1) * STEP_NS);
         self.paid_at_ns.store(now_ns.wrapping_add(debt_ns), Relaxed);
     }
 
@@ -114,12 +118,12 @@ mod tests {
 
     #[test]
     fn it_spends_its_share_at_any_rate_and_is_finest_again_afterwards() {
-        for bytes_per_second in [30 << 20, 1 << 30, 30 << 30] {
+        for (bytes_per_second, allowance) in [(10 << 20, 1), (100 << 20, 1), (20 << 30, LATE_ALLOWANCE)] {
             let pace = Pace::default();
             allocate(&pace, 1..3, bytes_per_second);
-            let spent_ns = allocate(&pace, 3..103, bytes_per_second).0 * SAMPLE.debt_ns();
+            let spent_ns = allocate(&pace, 3..103, bytes_per_second).0 * SAMPLE.debt_ns() / allowance;
             assert!(spent_ns.abs_diff(100 * SECOND) <= STEP_NS, "{spent_ns} at {bytes_per_second}");
-            assert_eq!(allocate(&pace, 104..105, 1 << 20).1, 4096);
+            assert_eq!(allocate(&pace, 106..107, 1 << 20).1, 4096);
         }
     }
 

@@ -23,7 +23,8 @@ fn it_is_fine_then_coarse_under_load_and_fine_again() {
         assert!(calm.health.interval_bytes >= busy.health.auto_interval_bytes);
         if transport == "ring" {
             assert_eq!(warnings(&calm), "");
-            let [rows] = perfetto(&lab.path("dump.pftrace"), ["select name from slice where name = 'interval'"]);
+            let [rows] =
+                perfetto(&lab.path("dump.pftrace"), ["select name from slice where name = 'interval'"]);
             assert!(rows.len() >= 2, "{rows:?}");
         }
     }
