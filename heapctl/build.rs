@@ -43,7 +43,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         .args(["rustc", "--lib", "--crate-type=cdylib", "--features=preload", "--profile=preload"])
         .args(PROFILE.map(|setting| format!("--config=profile.preload.{setting}")))
         .args(["--target", &target, "--manifest-path"])
-        .arg(source.join("Cargo.toml"))
+        .arg(manifest(&source, &out)?)
         .arg("--target-dir")
         .arg(out.join("preload"))
         .args(["--", LINKER_FLAGS])
@@ -67,4 +67,25 @@ fn main() -> Result<(), Box<dyn Error>> {
         fs::rename(out.join(LIBRARY), binaries.join(LIBRARY))?;
     }
     Ok(())
+}
+
+/// A crate that was unpacked from a package must not be written to, and names its siblings by version alone.
+/// So it gets a stand-in, which leads to those that this very build uses.
+fn manifest(source: &Path, out: &Path) -> Result<PathBuf, Box<dyn Error>> {
+    if !source.join("Cargo.toml.orig").exists() {
+        return Ok(source.join("Cargo.toml"));
+    }
+    let stand_in = out.join("heapshim");
+    let _ = fs::remove_dir_all(&stand_in);
+    fs::create_dir(&stand_in)?;
+    for name in ["src", "build.rs"] {
+        std::os::unix::fs::symlink(source.join(name), stand_in.join(name))?;
+    }
+    fs::write(stand_in.join("Cargo.lock"), fs::read(source.join("Cargo.lock"))?)?;
+    let mut text = fs::read_to_string(source.join("Cargo.toml"))? + "\n[workspace]\n[patch.crates-io]\n";
+    for (name, variable) in [("heapd-unwind", "DEP_HEAPD_UNWIND_DIR"), ("heapd-wire", "DEP_HEAPD_WIRE_DIR")] {
+        text += &format!("{name}.path = {:?}\n", env::var(variable)?);
+    }
+    fs::write(stand_in.join("Cargo.toml"), text)?;
+    Ok(stand_in.join("Cargo.toml"))
 }

@@ -11,7 +11,7 @@ use object::{
     RelocationTarget,
 };
 
-use crate::{Elf, Table, x86_64 as arch};
+use crate::{Elf, Table, aarch64, x86_64};
 
 /// No compiler makes a function this long.
 const MAX_FUNCTION_BYTES: u64 = 4 << 20;
@@ -30,8 +30,11 @@ pub(crate) enum Target {
     Slot(u64),
 }
 
+type Decoder = fn(&[u8], u64) -> Vec<(Instruction, Option<Target>)>;
+
 pub struct Code {
     elf: Elf,
+    decode: Decoder,
     /// The entries of the global offset table.
     slots: HashMap<u64, Pointee>,
 }
@@ -44,8 +47,14 @@ enum Pointee {
 impl Code {
     /// `None` if it is for another architecture.
     pub fn new(elf: Elf) -> Option<Self> {
-        let slots = slots(&elf.parse().filter(|parsed| parsed.architecture() == Architecture::X86_64)?);
-        Some(Self { elf, slots })
+        let parsed = elf.parse()?;
+        let decode = match parsed.architecture() {
+            Architecture::X86_64 => x86_64::decode,
+            Architecture::Aarch64 => aarch64::decode,
+            _ => return None,
+        };
+        let slots = slots(&parsed);
+        Some(Self { elf, decode, slots })
     }
 
     /// The bounds of the function that holds `address`. A stripped file has them in its unwind tables.
@@ -83,8 +92,8 @@ impl Code {
             Pointee::Local(address) => function(*address),
         };
         let through_stub = |address: u64| {
-            let mut stub = arch::decode(bytes(&(address..address.checked_add(STUB_BYTES)?)), address);
-            let Target::Slot(slot) = stub.find_map(|(_, target)| target)? else { return None };
+            let stub = (self.decode)(bytes(&(address..address.checked_add(STUB_BYTES)?)), address);
+            let Target::Slot(slot) = stub.into_iter().find_map(|(_, target)| target)? else { return None };
             Some(pointee(slot)? + "@plt")
         };
         let is_stub = |address: u64| {
@@ -102,7 +111,7 @@ impl Code {
             instruction.text.extend(name.map(|name| format!(" <{}>", text::shorten(&name, MAX_NAME_CHARS))));
             instruction
         };
-        arch::decode(bytes(&range), range.start).map(annotate).collect()
+        (self.decode)(bytes(&range), range.start).into_iter().map(annotate).collect()
     }
 }
 

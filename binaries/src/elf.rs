@@ -101,7 +101,7 @@ impl Elf {
         Some(page(if is_merged { first } else { code }.p_vaddr(endian)).wrapping_sub(page(file_offset)))
     }
 
-    fn fingerprint(&self) -> Option<u64> {
+    pub(crate) fn fingerprint(&self) -> Option<u64> {
         let elf = self.parse()?;
         let (headers, endian) = (elf.elf_program_headers(), elf.endian());
         let eh_frame_hdr = headers.iter().find(|header| header.p_type(endian) == elf::PT_GNU_EH_FRAME);

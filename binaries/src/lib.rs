@@ -2,6 +2,7 @@
 //!
 //! Files are mapped, and may be hostile. The daemon therefore uses this only in a process apart.
 
+mod aarch64;
 pub mod allocators;
 mod code;
 mod elf;

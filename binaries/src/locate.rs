@@ -80,11 +80,8 @@ impl<'a> Search<'a> {
         if module.build_id.is_empty() && module.fingerprint == 0 {
             return Err(Missing::Unidentified);
         }
-        // This one leads to the program even after it is deleted.
-        let running = module.is_program.then(|| PathBuf::from(format!("/proc/{}/exe", self.pid)));
-        let running = running.into_iter().map(|path| Elf::open(handle(&path)?));
         let mut missing = Missing::Replaced;
-        for candidate in running.chain(self.open(as_path(&module.path).into())) {
+        for candidate in self.candidates(as_path(&module.path), module.is_program) {
             missing = match candidate {
                 Ok(elf) if elf.is(module) => return Ok(elf),
                 Ok(_) => Missing::Replaced,
@@ -92,6 +89,20 @@ impl<'a> Search<'a> {
             };
         }
         Err(missing)
+    }
+
+    /// The file that the process now has under `path`, whichever build that is.
+    pub fn running(&self, path: &Path, is_program: bool) -> Option<(Elf, Module)> {
+        let elf = self.candidates(path, is_program).next()?.ok()?;
+        let (build_id, fingerprint) =
+            (elf.parse()?.build_id().ok()?.unwrap_or_default().into(), elf.fingerprint()?);
+        Some((elf, Module { path: path.as_os_str().as_bytes().into(), build_id, fingerprint, is_program }))
+    }
+
+    fn candidates(&self, path: &Path, is_program: bool) -> impl Iterator<Item = io::Result<Elf>> {
+        // This one leads to the program even after it is deleted.
+        let running = is_program.then(|| PathBuf::from(format!("/proc/{}/exe", self.pid)));
+        running.into_iter().map(|path| Elf::open(handle(&path)?)).chain(self.open(path.into()))
     }
 
     /// The separate file with `elf`'s DWARF.

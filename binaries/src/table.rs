@@ -37,6 +37,10 @@ impl Table {
         Self { is_stripped, functions: functions(&tables), dwarf }
     }
 
+    pub fn has_lines(&self) -> bool {
+        self.dwarf.is_some()
+    }
+
     /// Innermost first. Empty if no function holds `address`.
     pub fn lines(&self, address: u64) -> Vec<Line> {
         let mut lines = Vec::<(String, &str, u32)>::new();

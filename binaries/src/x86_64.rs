@@ -4,20 +4,25 @@ use iced_x86::{Decoder, DecoderOptions, Formatter, GasFormatter};
 
 use crate::code::{Instruction, Target};
 
-pub fn decode(bytes: &[u8], address: u64) -> impl Iterator<Item = (Instruction, Option<Target>)> {
+pub fn decode(bytes: &[u8], address: u64) -> Vec<(Instruction, Option<Target>)> {
     let mut formatter = GasFormatter::new();
     let options = formatter.options_mut();
     options.set_uppercase_hex(false);
     options.set_branch_leading_zeros(false);
     options.set_rip_relative_addresses(true);
     options.set_first_operand_char_index(7);
-    Decoder::with_ip(64, bytes, address, DecoderOptions::NONE).into_iter().map(move |decoded| {
-        let mut text = String::new();
-        formatter.format(&decoded, &mut text);
-        let target = match decoded.near_branch_target() {
-            0 => decoded.is_ip_rel_memory_operand().then(|| Target::Slot(decoded.ip_rel_memory_address())),
-            address => Some(Target::Code(address)),
-        };
-        (Instruction { addresses: decoded.ip()..decoded.next_ip(), text }, target)
-    })
+    Decoder::with_ip(64, bytes, address, DecoderOptions::NONE)
+        .into_iter()
+        .map(move |decoded| {
+            let mut text = String::new();
+            formatter.format(&decoded, &mut text);
+            let target = match decoded.near_branch_target() {
+                0 => {
+                    decoded.is_ip_rel_memory_operand().then(|| Target::Slot(decoded.ip_rel_memory_address()))
+                }
+                address => Some(Target::Code(address)),
+            };
+            (Instruction { addresses: decoded.ip()..decoded.next_ip(), text }, target)
+        })
+        .collect()
 }

@@ -1,14 +1,14 @@
 //! The time, from the vDSO itself. libc's function may be interposed, or fall back on a system call.
 
-use crate::linker;
 use crate::set_once::SetOnce;
+use crate::{arch, linker};
 
 type GetTime = unsafe extern "C" fn(libc::clockid_t, *mut libc::timespec) -> libc::c_int;
 
 static GET_TIME: SetOnce<GetTime> = SetOnce::new();
 
 pub fn start() {
-    if let Some(address) = linker::find(b"__vdso_clock_gettime") {
+    if let Some(address) = linker::find(arch::VDSO_CLOCK) {
         // SAFETY: the kernel gives the symbol this signature.
         GET_TIME.set(unsafe { core::mem::transmute::<usize, GetTime>(address) });
     }

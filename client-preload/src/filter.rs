@@ -8,7 +8,7 @@ use core::sync::atomic::AtomicU8;
 use core::sync::atomic::Ordering::Relaxed;
 
 pub const CLASS_BYTES: usize = 64;
-const CLASSES: usize = 1 << 20;
+pub const CLASSES: usize = 1 << 20;
 
 #[repr(transparent)]
 pub struct Filter([AtomicU8; CLASSES]);
@@ -16,7 +16,7 @@ pub struct Filter([AtomicU8; CLASSES]);
 impl Filter {
     #[inline(always)]
     pub fn may_hold(&self, address: usize) -> bool {
-        self.count(address).load(Relaxed) != 0
+        crate::arch::is_counted(&self.0, address)
     }
 
     pub fn add(&self, address: usize) {

@@ -19,9 +19,12 @@
 
 extern crate alloc;
 
-#[cfg(not(all(target_os = "linux", target_arch = "x86_64")))]
-compile_error!("the shim supports only Linux on x86-64");
+#[cfg(not(all(target_os = "linux", any(target_arch = "x86_64", target_arch = "aarch64"))))]
+compile_error!("the shim supports only Linux on x86-64 and aarch64");
 
+#[cfg_attr(target_arch = "x86_64", path = "x86_64/mod.rs")]
+#[cfg_attr(target_arch = "aarch64", path = "aarch64/mod.rs")]
+mod arch;
 pub mod attach;
 mod clock;
 mod connect;
@@ -33,6 +36,7 @@ mod linker;
 mod memory;
 pub mod named;
 mod pace;
+mod pages;
 mod per_image;
 mod pool;
 mod procfs;
@@ -46,9 +50,6 @@ mod socket;
 mod sys;
 mod thread;
 pub mod unwind;
-mod x86_64;
-
-use x86_64 as arch;
 
 #[cfg(feature = "preload")]
 mod standalone {

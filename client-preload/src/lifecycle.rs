@@ -12,7 +12,9 @@ use crate::recording::Recording;
 use crate::sandbox::{self, Permit};
 use crate::settings::{SETTINGS, Settings};
 use crate::thread::Busy;
-use crate::{attach, clock, hooks, linker, memory, named, per_image, recorder, sampler, socket, sys, unwind};
+use crate::{
+    attach, clock, hooks, linker, memory, named, pages, per_image, recorder, sampler, socket, sys, unwind,
+};
 
 pub type Constructor = unsafe extern "C" fn(c_int, *const *const c_char, *const *const c_char);
 
@@ -27,6 +29,7 @@ static IS_PREPARED: AtomicBool = AtomicBool::new(false);
 /// glibc passes the arguments and the environment, as null-terminated arrays of C strings.
 pub unsafe extern "C" fn start(_: c_int, arguments: *const *const c_char, environment: *const *const c_char) {
     let Some(permit) = Permit::get() else { return };
+    pages::start();
     hooks::resolve(&permit);
     if !linker::is_glibc() || linker::is_injected() || is_privileged() {
         return;
@@ -52,10 +55,7 @@ pub extern "C" fn finish() {
 
 /// A setuid or setcap program must not obey the environment of whoever started it.
 fn is_privileged() -> bool {
-    linker::find_in_libc(b"getauxval").is_none_or(|address| {
-        // SAFETY: that is its signature. It reads a value that the loader saved.
-        unsafe { core::mem::transmute::<usize, extern "C" fn(u64) -> u64>(address)(libc::AT_SECURE) != 0 }
-    })
+    linker::auxiliary_value(libc::AT_SECURE) != Some(0)
 }
 
 /// Does what is needed once before the first recording. Returns false if there can be none.

@@ -3,19 +3,26 @@
 //! The kernel zeroes it in a child, whether that came from `fork` or from a raw `clone`, and whatever
 //! other threads were doing to it. Zero means "not recording, and no block is sampled".
 
-use core::sync::atomic::{AtomicU16, AtomicU64, AtomicUsize};
+use core::sync::atomic::{AtomicU8, AtomicU16, AtomicU64, AtomicUsize};
 
 use heapd_wire::record::MAX_MODULES;
 use heapd_wire::slots::MAX_LEVELS;
 
+use crate::arch::MAX_PAGE_BYTES;
 use crate::filter::Filter;
 use crate::pace::Pace;
+use crate::pages::{self, MIN_PAGE_BYTES};
 use crate::sandbox::Permit;
 use crate::sys;
 
+/// Keeps a page that is larger than our alignment from holding anything else.
+type Margin = [AtomicU8; MAX_PAGE_BYTES - MIN_PAGE_BYTES];
+
 #[repr(C)]
 pub struct PerImage {
+    before: Margin,
     pub tables: Tables,
+    between: Margin,
     /// See [`crate::recording::Handle`].
     pub current: AtomicU64,
     /// Where rings have been mapped: by slot levels, then for even and odd generations.
@@ -25,6 +32,7 @@ pub struct PerImage {
     pub announced: AtomicU64,
     /// While the daemon's progress is one below this, waiting for it has proved useless.
     pub gave_up_at: AtomicU64,
+    after: Margin,
 }
 
 /// What is known about the current recording. A thread that still works for an earlier one can write
@@ -45,12 +53,16 @@ pub static PER_IMAGE: PerImage = unsafe { core::mem::zeroed() };
 
 /// Returns false if the kernel is too old (before 4.14), and recording would not be safe.
 pub fn arm(permit: &Permit) -> bool {
-    // SAFETY: the type's alignment makes it whole pages, and it starts out as zeros.
-    unsafe { sys::wipe_on_fork(permit, &raw const PER_IMAGE as usize, size_of::<PerImage>()) }.is_ok()
+    let pages =
+        pages::around(&raw const PER_IMAGE.tables as usize, size_of::<PerImage>() - 2 * size_of::<Margin>());
+    // SAFETY: its alignment and margins keep those pages to itself, and it starts out as zeros.
+    unsafe { sys::wipe_on_fork(permit, pages) }.is_ok()
 }
 
 /// Empties the tables, and gives their pages back. Locked pages stay as they are, which costs only time.
 pub fn clear_tables(permit: &Permit) {
     // SAFETY: as in `arm`.
-    let _ = unsafe { sys::wipe(permit, &raw const PER_IMAGE.tables as usize, size_of::<Tables>()) };
+    let _ = unsafe {
+        sys::wipe(permit, pages::around(&raw const PER_IMAGE.tables as usize, size_of::<Tables>()))
+    };
 }

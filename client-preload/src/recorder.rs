@@ -6,7 +6,6 @@ use heapd_wire::heaps::Heap;
 use heapd_wire::record::{Alloc, Buffer, Free, Losses, StackBuilder};
 use heapd_wire::sampling::{blocks_per_sample, bytes_per_sample};
 
-use crate::arch::with_own_floats;
 use crate::lifecycle::MISSED_ALLOCATIONS;
 use crate::pace::Work;
 use crate::per_image::PER_IMAGE;
@@ -14,7 +13,7 @@ use crate::pool::Pool;
 use crate::recording::Recording;
 use crate::thread::Busy;
 use crate::unwind::modules::Module;
-use crate::{clock, sampler, thread, unwind};
+use crate::{arch, clock, sampler, thread, unwind};
 
 pub static BUFFERS: Pool<Buffer, 128> = Pool::new();
 
@@ -53,6 +52,17 @@ pub fn draw(size_bytes: u64) -> Option<u64> {
         MISSED_ALLOCATIONS.store(true, Relaxed);
     }
     with_own_floats(|| sampler::expire(size_bytes, interval_bytes))
+}
+
+#[inline(always)]
+fn with_own_floats<T>(work: impl FnOnce() -> T) -> T {
+    /// Apart, so that no arithmetic moves out of it.
+    #[inline(never)]
+    fn run<T>(work: impl FnOnce() -> T) -> T {
+        core::hint::black_box(core::hint::black_box(work)())
+    }
+
+    arch::with_default_floats(|| run(work))
 }
 
 #[inline(never)]

@@ -10,7 +10,7 @@
 use core::sync::atomic::Ordering::{Relaxed, SeqCst};
 use core::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 
-use crate::arch::PAGE_BYTES;
+use crate::pages::MIN_PAGE_BYTES;
 use crate::{procfs, socket, sys};
 
 static FORBIDDEN: AtomicBool = AtomicBool::new(false);
@@ -108,7 +108,7 @@ fn may_harm(instruction: &libc::sock_filter) -> bool {
 /// Any bytes must be a valid `T`, and the memory must stay as it is while the slice is used.
 unsafe fn host_slice<'a, T>(permit: &Permit, address: usize, length: usize) -> Option<&'a [T]> {
     let end = address.checked_add(length * size_of::<T>())?;
-    let mut pages = (address & !(PAGE_BYTES - 1)..end).step_by(PAGE_BYTES);
+    let mut pages = (address & !(MIN_PAGE_BYTES - 1)..end).step_by(MIN_PAGE_BYTES);
     let readable = address != 0 && pages.all(|page| sys::is_readable(permit, page as u64));
     // SAFETY: it is aligned and readable, and the caller vouches for the rest.
     (readable && address.is_multiple_of(align_of::<T>()))

@@ -3,6 +3,7 @@
 
 use core::ffi::{CStr, c_int};
 use core::mem::MaybeUninit;
+use core::ops::Range;
 use core::ptr::{self, NonNull};
 
 use crate::sandbox::Permit;
@@ -222,27 +223,27 @@ pub unsafe fn unmap(permit: &Permit, start: NonNull<u8>, bytes: usize) {
 
 /// # Safety
 /// The range must be whole pages for which zeros are a valid state.
-pub unsafe fn wipe_on_fork(permit: &Permit, start: usize, bytes: usize) -> Result<usize> {
+pub unsafe fn wipe_on_fork(permit: &Permit, pages: Range<usize>) -> Result<usize> {
     // SAFETY: by the caller.
     unsafe {
         // One touched byte must not cost the host a huge page.
-        let _ = call!(permit, SYS_madvise, start, bytes, libc::MADV_NOHUGEPAGE);
-        call!(permit, SYS_madvise, start, bytes, libc::MADV_WIPEONFORK)
+        let _ = call!(permit, SYS_madvise, pages.start, pages.len(), libc::MADV_NOHUGEPAGE);
+        call!(permit, SYS_madvise, pages.start, pages.len(), libc::MADV_WIPEONFORK)
     }
 }
 
 /// # Safety
 /// As for [`wipe_on_fork`].
-pub unsafe fn wipe(permit: &Permit, start: usize, bytes: usize) -> Result<usize> {
+pub unsafe fn wipe(permit: &Permit, pages: Range<usize>) -> Result<usize> {
     // SAFETY: by the caller.
-    unsafe { call!(permit, SYS_madvise, start, bytes, libc::MADV_DONTNEED) }
+    unsafe { call!(permit, SYS_madvise, pages.start, pages.len(), libc::MADV_DONTNEED) }
 }
 
 /// # Safety
 /// The range must keep the rights that its users need.
-pub unsafe fn protect(permit: &Permit, start: usize, bytes: usize, rights: c_int) -> Result<usize> {
+pub unsafe fn protect(permit: &Permit, pages: Range<usize>, rights: c_int) -> Result<usize> {
     // SAFETY: by the caller.
-    unsafe { call!(permit, SYS_mprotect, start, bytes, rights) }
+    unsafe { call!(permit, SYS_mprotect, pages.start, pages.len(), rights) }
 }
 
 /// Tells whether the eight bytes at `address` can be read right now.

@@ -42,16 +42,15 @@ impl Store {
         let mut saved = BTreeMap::<u32, Vec<Arc<Saved>>>::new();
         for file in fs::read_dir(&dir)? {
             let path = file?.path();
-            let entry = fs::read(path.with_extension("entry"));
             match path.extension().and_then(|extension| extension.to_str()) {
-                Some("pftrace") if let Ok(Ok(entry)) = entry.as_deref().map(Saved::decode) => {
-                    saved.entry(entry.uid()).or_default().push(Arc::new(entry));
-                }
+                Some("pftrace") => match fs::read(path.with_extension("entry")).as_deref().map(Saved::decode)
+                {
+                    Ok(Ok(entry)) => saved.entry(entry.uid()).or_default().push(Arc::new(entry)),
+                    Err(error) if error.kind() == io::ErrorKind::NotFound => fs::remove_file(path)?,
+                    _ => {}
+                },
                 Some("entry") if !path.with_extension("pftrace").exists() => fs::remove_file(path)?,
                 Some("part") => fs::remove_file(path)?,
-                Some("pftrace") if entry.is_err_and(|error| error.kind() == io::ErrorKind::NotFound) => {
-                    fs::remove_file(path)?
-                }
                 _ => {}
             }
         }

@@ -160,7 +160,7 @@ pub fn warnings(health: &Health) -> Vec<String> {
 }
 
 /// The warnings that are about the recording, not about the program.
-pub fn faults(health: &Health) -> impl Iterator<Item = String> {
+pub fn faults(health: &Health) -> impl Iterator<Item = String> + use<> {
     warnings(health).into_iter().filter(|warning| warning != NOTHING_SAMPLED)
 }
 

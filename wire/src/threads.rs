@@ -4,17 +4,20 @@ use core::ops::Range;
 
 /// The descriptor is larger than this in every version.
 const SEARCHED_WORDS: u64 = 220;
-/// Room for the descriptor and its alignment.
-const TOP_BYTES: u64 = 8192;
+/// How far below the thread pointer the descriptor is searched from, and the most that may lie above that. On
+/// x86-64 the descriptor comes last, and on aarch64 the thread-locals do.
+const BELOW_BYTES: u64 = if cfg!(target_arch = "aarch64") { 8 * SEARCHED_WORDS } else { 0 };
+const TOP_BYTES: u64 = if cfg!(target_arch = "aarch64") { 1 << 20 } else { 8192 };
 const MIN_STACK_BYTES: u64 = 16384;
 
 /// glibc puts a thread's descriptor at the top of its stack, and the stack's base and size side by side in
 /// the descriptor, so they can be recognised. `read` is given only addresses of words in the descriptor.
 /// The first thread has no such stack.
 #[inline]
-pub fn stack(descriptor: u64, read: impl Fn(u64) -> u64) -> Option<Range<u64>> {
+pub fn stack(thread_pointer: u64, read: impl Fn(u64) -> u64) -> Option<Range<u64>> {
+    let descriptor = thread_pointer.wrapping_sub(BELOW_BYTES);
     let word = |index: u64| read(descriptor.wrapping_add(8 * index));
-    (0..SEARCHED_WORDS).find_map(|index| {
+    (0..SEARCHED_WORDS - 1).find_map(|index| {
         let (base, end) = (word(index), word(index).checked_add(word(index + 1))?);
         let fits = base > 4096 && base < descriptor && end.wrapping_sub(descriptor) <= TOP_BYTES;
         (fits && end - base >= MIN_STACK_BYTES && end - base < base).then_some(base..descriptor)

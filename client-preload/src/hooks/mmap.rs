@@ -11,10 +11,9 @@ use heapd_wire::heaps::{Heap, Map, Unmap};
 use heapd_wire::record::Losses;
 
 use super::Next;
-use crate::arch::PAGE_BYTES;
 use crate::recording::Recording;
 use crate::thread::Busy;
-use crate::{clock, recorder};
+use crate::{clock, pages, recorder};
 
 pub(super) static ALL: [&Next; 4] = [&mmap::NEXT, &mmap64::NEXT, &munmap::NEXT, &mremap::NEXT];
 
@@ -129,8 +128,7 @@ fn unmapped(start: usize, bytes: usize, ticket: u64) {
 #[inline(always)]
 fn report(start: usize, bytes: usize, send: impl FnOnce(&Recording, Range<u64>) -> bool) {
     let _busy = Busy::new();
-    let range =
-        start as u64..(start.wrapping_add(bytes).wrapping_add(PAGE_BYTES - 1) & !(PAGE_BYTES - 1)) as u64;
+    let range = start as u64..pages::around(start, bytes).end as u64;
     // A `munmap` of addresses that no process can have is a success too.
     let is_real = !range.is_empty() && range.end >> 62 == 0;
     if let Some(recording) =

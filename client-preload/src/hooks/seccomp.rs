@@ -3,7 +3,7 @@
 //! A fork through `syscall` shows here too. It runs no fork handler, so its child is not recorded.
 
 use super::{Next, unsupported};
-use crate::arch::observing_trampoline;
+use crate::arch::{FORK_CALL, observing_trampoline};
 use crate::{lifecycle, sandbox};
 
 pub(super) static ALL: [&Next; 2] = [&PRCTL, &SYSCALL];
@@ -26,7 +26,7 @@ extern "C" fn observe_syscall(number: libc::c_long, first: usize, second: usize,
         (libc::SYS_prctl, option) => before_prctl(option as libc::c_int, second, third),
         (libc::SYS_seccomp, libc::SECCOMP_SET_MODE_STRICT) if second as u32 == 0 => sandbox::forbid(),
         (libc::SYS_seccomp, libc::SECCOMP_SET_MODE_FILTER) => sandbox::before_filter(third),
-        (libc::SYS_fork, _) => lifecycle::count_unseen_fork(),
+        (number, _) if Some(number) == FORK_CALL => lifecycle::count_unseen_fork(),
         (libc::SYS_clone, flags) if flags & libc::CLONE_VM as u32 == 0 => lifecycle::count_unseen_fork(),
         _ => {}
     }

@@ -80,8 +80,9 @@ impl LinkMap {
         if !is_indirect(symbol) {
             return Some(address);
         }
-        // SAFETY: an indirect function's symbol names a resolver, which returns the real address.
-        Some(unsafe { core::mem::transmute::<usize, extern "C" fn() -> usize>(address)() })
+        // SAFETY: an indirect function's symbol names a resolver, which returns the real address. On aarch64
+        // it takes the processor's features, and with none picks a version that runs anywhere.
+        Some(unsafe { core::mem::transmute::<usize, extern "C" fn(u64) -> usize>(address)(0) })
     }
 
     /// The definition with the default version, or else any. glibc's debugging allocator has no default.

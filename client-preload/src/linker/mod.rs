@@ -60,6 +60,13 @@ pub fn find_in_libc(name: &[u8]) -> Option<usize> {
         .address_of(name)
 }
 
+/// What the kernel told the loader, by an `AT_` key.
+pub fn auxiliary_value(key: u64) -> Option<u64> {
+    let address = find_in_libc(b"getauxval")?;
+    // SAFETY: that is its signature. It reads a value that the loader saved.
+    Some(unsafe { core::mem::transmute::<usize, extern "C" fn(u64) -> u64>(address)(key) })
+}
+
 /// The module, if any, whose definition of `name` outranks that of a preloaded shim.
 pub fn rival(name: &[u8]) -> Option<&'static LinkMap> {
     let before_shim = initial_modules().position(LinkMap::is_shim)?;

@@ -5,10 +5,9 @@ use core::sync::atomic::AtomicUsize;
 use core::sync::atomic::Ordering::{Relaxed, Release};
 
 use super::link_map::is_indirect;
-use crate::arch::PAGE_BYTES;
 use crate::sandbox::Permit;
-use crate::sys;
 use crate::unwind::image::Image;
+use crate::{pages, sys};
 
 /// A symbol whose users are to go to another function.
 pub struct Diversion {
@@ -59,13 +58,12 @@ pub fn withdraw<'a>(permit: &Permit, names: impl Iterator<Item = &'a [u8]> + Clo
     let Some(shim) = super::modules().find(|module| module.is_shim()) else { return };
     let symbols = names.filter_map(|name| shim.symbol(name)).map(<*const libc::Elf64_Sym>::cast_mut);
     let (Some(first), Some(last)) = (symbols.clone().min(), symbols.clone().max()) else { return };
-    let start = first as usize & !(PAGE_BYTES - 1);
-    let bytes = last.wrapping_add(1) as usize - start;
+    let pages = pages::around(first as usize, last.wrapping_add(1) as usize - first as usize);
     // SAFETY: the shim is linked with its symbols on read-only pages apart from its code.
     unsafe {
-        if sys::protect(permit, start, bytes, libc::PROT_READ | libc::PROT_WRITE).is_ok() {
+        if sys::protect(permit, pages.clone(), libc::PROT_READ | libc::PROT_WRITE).is_ok() {
             symbols.for_each(|symbol| (&raw mut (*symbol).st_value).write_volatile(0));
-            let _ = sys::protect(permit, start, bytes, libc::PROT_READ);
+            let _ = sys::protect(permit, pages, libc::PROT_READ);
         }
     }
 }
@@ -99,7 +97,7 @@ impl<'a> Pages<'a> {
     }
 
     fn open(&mut self, address: usize) -> sys::Result<()> {
-        let page = address & !(PAGE_BYTES - 1);
+        let page = pages::around(address, 1).start;
         if self.open.iter().any(|&(open, _)| open == page) {
             return Ok(());
         }
@@ -107,7 +105,7 @@ impl<'a> Pages<'a> {
         let rights = (!sys::is_writable(self.permit, address)?).then_some(libc::PROT_READ | execute);
         if let Some(rights) = rights {
             // SAFETY: the page only gains a right.
-            unsafe { sys::protect(self.permit, page, PAGE_BYTES, rights | libc::PROT_WRITE)? };
+            unsafe { sys::protect(self.permit, pages::around(page, 1), rights | libc::PROT_WRITE)? };
         }
         let oldest =
             self.open.iter_mut().rev().fold((page, rights), |newer, entry| core::mem::replace(entry, newer));
@@ -117,7 +115,7 @@ impl<'a> Pages<'a> {
 
     fn close(&self, (page, rights): (usize, Option<c_int>)) {
         // SAFETY: the page gets back the rights that it had.
-        let _ = rights.map(|rights| unsafe { sys::protect(self.permit, page, PAGE_BYTES, rights) });
+        let _ = rights.map(|rights| unsafe { sys::protect(self.permit, pages::around(page, 1), rights) });
     }
 }
 

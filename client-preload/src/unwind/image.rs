@@ -2,10 +2,10 @@
 
 use core::ops::Range;
 
-use gimli::{BaseAddresses, EhFrameHdr, LittleEndian, Pointer};
+use heapd_unwind::Tables;
 use libc::{Elf64_Ehdr, Elf64_Phdr};
 
-use crate::arch::PAGE_BYTES;
+use crate::pages::MIN_PAGE_BYTES;
 
 const NT_GNU_BUILD_ID: u32 = 3;
 
@@ -14,15 +14,6 @@ const NT_GNU_BUILD_ID: u32 = 3;
 pub struct Image<'a> {
     pub bias: u64,
     headers: &'a [Elf64_Phdr],
-}
-
-pub struct UnwindTables<'a> {
-    /// `.eh_frame_hdr`.
-    pub header: &'a [u8],
-    pub header_address: u64,
-    /// Runs on to the end of its segment, since only section headers give its length.
-    pub eh_frame: &'a [u8],
-    pub eh_frame_address: u64,
 }
 
 impl<'a> Image<'a> {
@@ -43,7 +34,7 @@ impl<'a> Image<'a> {
         let count = usize::from(header.e_phnum);
         let end = header.e_phoff.saturating_add((count * size_of::<Elf64_Phdr>()) as u64);
         if !header.e_ident.starts_with(b"\x7fELF")
-            || end > PAGE_BYTES as u64
+            || end > MIN_PAGE_BYTES as u64
             || !header.e_phoff.is_multiple_of(8)
         {
             return None;
@@ -98,13 +89,11 @@ impl<'a> Image<'a> {
         heapd_wire::identity::fingerprint(headers, eh_frame_hdr.unwrap_or_default())
     }
 
-    pub fn unwind_tables(&self) -> Option<UnwindTables<'a>> {
+    pub fn unwind_tables(&self) -> Option<Tables<'a>> {
         let segment = self.segments(libc::PT_GNU_EH_FRAME).next()?;
         let (header, header_address) = (self.contents(segment)?, segment.p_vaddr);
-        let bases = BaseAddresses::default().set_eh_frame_hdr(header_address);
-        let parsed = EhFrameHdr::new(header, LittleEndian).parse(&bases, 8).ok()?;
-        let Pointer::Direct(eh_frame_address) = parsed.eh_frame_ptr() else { return None };
-        Some(UnwindTables {
+        let eh_frame_address = Tables::find_eh_frame(header, header_address)?;
+        Some(Tables {
             header,
             header_address,
             eh_frame: self.bytes_from(eh_frame_address)?,

@@ -9,9 +9,10 @@ mod rules;
 mod stack;
 pub mod workshop;
 
+use heapd_unwind::{Rule, Step, is_signal_return};
 use heapd_wire::record::{Frame, StackBuilder, StackEnd};
 
-use crate::arch::{self, Rule, Step};
+use crate::arch;
 use crate::sandbox::Permit;
 use modules::{Module, Role};
 
@@ -49,7 +50,7 @@ pub(crate) fn walk(frames: &mut StackBuilder, mut enter: impl FnMut(&Module) -> 
                 return None;
             }
         }
-        let (id, address, rule) = match module {
+        let (id, address, mut rule) = match module {
             Some(module) => {
                 let address = registers.pc.wrapping_sub(module.image.bias);
                 (module.id, address, rules::rule_for(module, address as u32))
@@ -61,8 +62,12 @@ pub(crate) fn walk(frames: &mut StackBuilder, mut enter: impl FnMut(&Module) -> 
             break;
         }
         if rule == Rule::GUESS {
-            root = StackEnd::Guessed;
-            stack.distrust();
+            if is_signal_return(&registers, stack::peek) {
+                rule = Rule::SIGNAL;
+            } else {
+                root = StackEnd::Guessed;
+                stack.distrust();
+            }
         }
         match rule.step(&mut registers, |address| stack.read(address)) {
             Step::Caller => {}

@@ -6,9 +6,10 @@
 use core::sync::atomic::AtomicU64;
 use core::sync::atomic::Ordering::Relaxed;
 
+use heapd_unwind::Rule;
+
 use super::modules::{Module, Role};
 use super::workshop;
-use crate::arch::{self, Rule};
 use crate::pace::Work;
 use crate::recording::Recording;
 
@@ -41,7 +42,7 @@ pub fn rule_for(module: &Module, address: u32) -> Rule {
 fn learn(module: &Module, address: u32, set: &Set, tag: u32) -> Rule {
     Recording::current().inspect(|recording| recording.charge(Work::Rule));
     let learned = workshop::run(|cache| match module.image.unwind_tables() {
-        Some(tables) => arch::learn(&tables, module.id, address, cache),
+        Some(tables) => heapd_unwind::learn(&tables, module.id, address, cache),
         None => Rule::GUESS,
     });
     let rule = match learned {

@@ -7,11 +7,11 @@ use core::ops::Range;
 use core::sync::atomic::AtomicU64;
 use core::sync::atomic::Ordering::Relaxed;
 
-use crate::arch::{self, PAGE_BYTES};
+use crate::pages::MIN_PAGE_BYTES;
 use crate::sandbox::Permit;
-use crate::{linker, sys, thread};
+use crate::{arch, linker, sys, thread};
 
-const PAGE: u64 = PAGE_BYTES as u64;
+const PAGE: u64 = MIN_PAGE_BYTES as u64;
 /// The kernel leaves at least this much below the first thread's stack for it to grow into.
 const MAIN_STACK_BYTES: u64 = 120 << 20;
 
@@ -68,6 +68,12 @@ impl Stack {
         }
         readable
     }
+}
+
+/// Reads a word that is in no stack.
+#[cold]
+pub fn peek(address: u64) -> Option<u64> {
+    Stack { readable: 0..0, tested_page: 0 }.read(address)
 }
 
 #[inline]

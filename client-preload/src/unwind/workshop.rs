@@ -10,10 +10,11 @@ use core::alloc::{GlobalAlloc, Layout};
 use core::cell::Cell;
 use core::mem::MaybeUninit;
 
-use crate::arch::{self, Cache};
+use heapd_unwind::Cache;
+
 use crate::pool::{Pool, Zeroed};
 use crate::sandbox::Permit;
-use crate::{sys, thread};
+use crate::{arch, sys, thread};
 
 pub(crate) static WORKSHOPS: Pool<Workshop, 16> = Pool::new();
 

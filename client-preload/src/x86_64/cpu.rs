@@ -1,13 +1,12 @@
 //! The few things that need assembly.
 
 use core::arch::{asm, global_asm, naked_asm};
+use core::sync::atomic::AtomicU8;
 
-use super::Registers;
+use heapd_unwind::Registers;
+
+use crate::filter::{CLASS_BYTES, CLASSES};
 use crate::thread::Thread;
-
-pub const PAGE_BYTES: usize = 4096;
-/// `R_X86_64_64`, `R_X86_64_GLOB_DAT` and `R_X86_64_JUMP_SLOT`.
-pub const ADDRESS_RELOCATIONS: [u32; 3] = [1, 6, 7];
 
 // Stable Rust has no initial-exec thread-locals. Any other kind goes through `__tls_get_addr`, which
 // can allocate.
@@ -62,6 +61,29 @@ pub fn count_down(bytes: usize) -> bool {
     false
 }
 
+/// Tells whether the count for the class of `address` is above zero, in two instructions fewer than the
+/// compiler needs.
+#[inline(always)]
+pub fn is_counted(counts: &[AtomicU8; CLASSES], address: usize) -> bool {
+    // SAFETY: the two shifts leave `address / CLASS_BYTES % CLASSES`, and a load of one byte is atomic.
+    unsafe {
+        asm!(
+            "imul eax, {address:e}, {up}",
+            "shr eax, {down}",
+            "cmp byte ptr [{counts} + rax], 0",
+            "jne {counted}",
+            address = in(reg) address,
+            counts = in(reg) counts,
+            up = const (1 << 32) / (CLASSES * CLASS_BYTES),
+            down = const 32 - CLASSES.ilog2(),
+            counted = label { return true },
+            out("rax") _,
+            options(nostack, readonly),
+        );
+    }
+    false
+}
+
 /// The registers at this point of the calling function.
 #[inline(always)]
 pub fn registers_here() -> Registers {
@@ -81,23 +103,18 @@ pub fn registers_here() -> Registers {
     Registers { pc, sp, bp }
 }
 
-/// Runs `work` without setting the host's floating-point flags or springing its traps.
+/// Runs `work` without setting the host's floating-point flags or springing its traps. `work` must be a call
+/// that the compiler cannot see into.
 #[inline(always)]
-pub fn with_own_floats<T>(work: impl FnOnce() -> T) -> T {
+pub fn with_default_floats<T>(work: impl FnOnce() -> T) -> T {
     /// Every exception masked, and rounding to nearest.
     static DEFAULT: u32 = 0x1f80;
-
-    /// Apart, so that no arithmetic moves out of it.
-    #[inline(never)]
-    fn run<T>(work: impl FnOnce() -> T) -> T {
-        core::hint::black_box(core::hint::black_box(work)())
-    }
 
     let mut hosts = 0u32;
     // SAFETY: compiled code expects the default mode, and the host gets back its own.
     unsafe {
         asm!("stmxcsr [{}]", "ldmxcsr [{}]", in(reg) &raw mut hosts, in(reg) &raw const DEFAULT, options(nostack));
-        let result = run(work);
+        let result = work();
         asm!("ldmxcsr [{}]", in(reg) &raw const hosts, options(nostack));
         result
     }

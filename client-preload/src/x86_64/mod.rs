@@ -1,11 +1,13 @@
 //! Everything that depends on the processor.
 
 mod cpu;
-mod learn;
-mod rule;
 #[cfg(feature = "preload")]
 mod strings;
 
 pub use cpu::*;
-pub use learn::{Cache, learn};
-pub use rule::{Registers, Rule, Step};
+
+pub const MAX_PAGE_BYTES: usize = 4096;
+/// `R_X86_64_64`, `R_X86_64_GLOB_DAT` and `R_X86_64_JUMP_SLOT`.
+pub const ADDRESS_RELOCATIONS: [u32; 3] = [1, 6, 7];
+pub const VDSO_CLOCK: &[u8] = b"__vdso_clock_gettime";
+pub const FORK_CALL: Option<libc::c_long> = Some(libc::SYS_fork);

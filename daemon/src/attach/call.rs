@@ -1,6 +1,6 @@
 //! Has a stopped thread load the shim and give it an order.
 //!
-//! The thread runs a [stub](super::x86_64::stub) that ends by restoring it from a signal frame, so it
+//! The thread runs a [stub] that ends by restoring it from a signal frame, so it
 //! needs us for nothing once it has begun. We follow its system calls, to supply the library, take the
 //! line, and put it back more exactly than that frame can.
 //!
@@ -18,11 +18,11 @@ use heapd_wire::order::{ENTRY, INJECTED_PATH, Order, Reply};
 use nix::sys::uio::{RemoteIoVec, process_vm_writev};
 use nix::unistd::Pid;
 
+use super::arch::Registers;
 use super::loader;
+use super::stub::{self, Block};
 use super::target::{Refusal, Target};
 use super::tracee::{Stop, Tracee};
-use super::x86_64::stub::{self, Block};
-use super::x86_64::{self as arch, Registers};
 
 /// glibc's own for `setuid`. Another thread may wait for its handler with a lock that `dlopen` needs.
 const UNBLOCKED_SIGNALS: u64 = 1 << 32;
@@ -96,7 +96,7 @@ impl<'a> Call<'a> {
         if loader::is_any_held(target, self.block.locks_start..self.block.locks_end) {
             return Err(Refusal::LoaderBusy);
         }
-        let (mut state, mask) = (tracee.read_state(arch::EXTENDED_STATE)?, tracee.signal_mask()?);
+        let ((state_kind, mut state), mask) = (tracee.read_extended_state()?, tracee.signal_mask()?);
         let order = Order {
             version: heapd_wire::VERSION,
             line: -1,
@@ -106,10 +106,11 @@ impl<'a> Call<'a> {
             cmdline: padded(&self.cmdline),
             program: padded(&self.program),
         };
-        let (block, contents) = stub::stack_contents(&self.block, &order, &tracee.registers, &state, mask);
+        let (block, contents) = stub::stack_contents(&self.block, &order, &tracee.registers, &state, mask)
+            .ok_or(Refusal::NoSafePlace)?;
         // A stack that the program supplied may have no guard page, and its data below.
-        let descriptor = tracee.registers.thread_pointer();
-        let stack = heapd_wire::threads::stack(descriptor, |address| target.word(address).unwrap_or(0));
+        let stack =
+            heapd_wire::threads::stack(tracee.thread_pointer()?, |address| target.word(address).unwrap_or(0));
         if stack.is_some_and(|stack| (block..block + contents.len() as u64).contains(&stack.start)) {
             return Err(Refusal::NoStack);
         }
@@ -123,12 +124,12 @@ impl<'a> Call<'a> {
         }
         target.memory.write_all_at(stub::code(), self.stub_address)?;
 
-        tracee.write_registers(&stub::entry_registers(&tracee.registers, self.stub_address, block))?;
+        tracee.write_registers(&tracee.registers.for_stub(self.stub_address, block, stub::first_call()))?;
         tracee.set_signal_mask(mask | !UNBLOCKED_SIGNALS)?;
         let result = self.follow(target, tracee, block)?;
 
         tracee.advance_to_interrupt()?;
-        tracee.write_state(arch::EXTENDED_STATE, &mut state)?;
+        tracee.write_state(state_kind, &mut state)?;
         tracee.set_signal_mask(mask)?;
         tracee.write_registers(&tracee.registers)?;
         result

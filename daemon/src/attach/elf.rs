@@ -4,12 +4,11 @@ use std::fs::File;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
-use framehop::ExplicitModuleSectionInfo;
+use heapd_unwind::Tables;
 use object::NativeEndian as Native;
 use object::elf::{self, Dyn64, FileHeader64, ProgramHeader64, Sym64};
 use object::pod::Pod;
 
-pub const PAGE_BYTES: u64 = 4096;
 /// For any one table.
 const MAX_BYTES: u64 = 512 << 20;
 
@@ -36,6 +35,21 @@ struct Symbols {
     sysv_hash: Option<u64>,
 }
 
+/// A copy of a module's [`Tables`].
+pub struct OwnedTables {
+    header: Vec<u8>,
+    header_address: u64,
+    eh_frame: Vec<u8>,
+    eh_frame_address: u64,
+}
+
+impl OwnedTables {
+    pub fn borrow(&self) -> Tables<'_> {
+        let &Self { ref header, header_address, ref eh_frame, eh_frame_address } = self;
+        Tables { header, header_address, eh_frame, eh_frame_address }
+    }
+}
+
 impl Module {
     pub fn read(memory: &File, start: u64, name: &str) -> Option<Self> {
         let header: FileHeader64<Native> = one(memory, start)?;
@@ -46,7 +60,7 @@ impl Module {
         let headers: Vec<ProgramHeader64<Native>> = many(memory, start.wrapping_add(offset), count.into())?;
         let first = headers.iter().find(|header| header.p_type.get(Native) == elf::PT_LOAD)?;
         // lld's segments can share the file's first page, so that is mapped more than once.
-        let bias = start.wrapping_sub(first.p_vaddr.get(Native) & !(PAGE_BYTES - 1));
+        let bias = start.wrapping_sub(first.p_vaddr.get(Native) & !(procfs::page_size() - 1));
         let segment = |header: &ProgramHeader64<Native>| {
             let start = bias.wrapping_add(header.p_vaddr.get(Native));
             let is_code = header.p_flags.get(Native).0 & libc::PF_X != 0;
@@ -103,27 +117,24 @@ impl Module {
 
     /// The rest of the last page of its code, which is executable and unused.
     pub fn gap(&self) -> Range<u64> {
-        let end = self.code.end.next_multiple_of(PAGE_BYTES);
+        let end = self.code.end.next_multiple_of(procfs::page_size());
         let is_shared =
             self.segments.iter().any(|segment| (self.code.end..end).contains(&segment.range.start));
         if is_shared { end..end } else { self.code.end..end }
     }
 
-    pub fn unwind_tables(&self, memory: &File) -> Option<ExplicitModuleSectionInfo<Vec<u8>>> {
-        let header = self.segment(libc::PT_GNU_EH_FRAME)?;
-        let header_bytes: Vec<u8> = many(memory, header.start, header.end - header.start)?;
-        // Every linker gives the address of `.eh_frame` as 32 bits, relative to themselves.
-        let [1, 0x1b, _, _, distance @ ..] = *header_bytes.first_chunk::<8>()? else { return None };
-        let start = header.start.wrapping_add_signed(4 + i64::from(i32::from_ne_bytes(distance)));
+    pub fn unwind_tables(&self, memory: &File) -> Option<OwnedTables> {
+        let range = self.segment(libc::PT_GNU_EH_FRAME)?;
+        let header = many(memory, range.start, range.end - range.start)?;
+        let start = Tables::find_eh_frame(&header, range.start)?;
         let end =
             self.segments.iter().find(|it| it.kind == libc::PT_LOAD && it.range.contains(&start))?.range.end;
-        Some(ExplicitModuleSectionInfo {
-            base_svma: self.start,
-            eh_frame_svma: Some(start..end),
-            eh_frame: Some(many(memory, start, end - start)?),
-            eh_frame_hdr_svma: Some(header),
-            eh_frame_hdr: Some(header_bytes),
-            ..Default::default()
+        let [header_address, eh_frame_address] = [range.start, start].map(|it| it.wrapping_sub(self.bias));
+        Some(OwnedTables {
+            header,
+            header_address,
+            eh_frame: many(memory, start, end - start)?,
+            eh_frame_address,
         })
     }
 

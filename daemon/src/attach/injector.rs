@@ -44,7 +44,10 @@ fn serve(library: &[u8]) -> io::Result<()> {
 fn inject(task: Task, library: &[u8], held: &mut Duration) -> Result<Option<OwnedFd>, Refusal> {
     let mut target = Target::open(task.pid)?;
     let call = Call::prepare(&target, task.interval, library)?;
-    let (mut judge, began) = (Judge::default(), Instant::now());
+    if task.is_rehearsal {
+        return rehearse(&target).map(|()| None);
+    }
+    let (mut judge, began) = (Judge::new(), Instant::now());
     judge.learn(&target, target.libc()?);
     judge.learn(&target, target.program()?);
     let mut obstacle = Refusal::NoSafePlace;
@@ -60,7 +63,9 @@ fn inject(task: Task, library: &[u8], held: &mut Duration) -> Result<Option<Owne
             drop(tracee);
             *held = stopped_at.elapsed().max(*held);
             match (result, verdict) {
-                (Some(Err(passing @ (Refusal::NoStack | Refusal::LoaderBusy))), _) => obstacle = passing,
+                (Some(Err(passing @ (Refusal::NoStack | Refusal::LoaderBusy | Refusal::NoSafePlace))), _) => {
+                    obstacle = passing
+                }
                 (Some(result), _) => return result,
                 (None, verdict) => {
                     verdict.err().into_iter().for_each(|doubt| judge.settle(&mut target, doubt))
@@ -71,4 +76,14 @@ fn inject(task: Task, library: &[u8], held: &mut Duration) -> Result<Option<Owne
         std::thread::sleep((began.elapsed() / 100).min(Duration::from_millis(5)));
     }
     Err(obstacle)
+}
+
+/// Filters can be read only from a stopped thread.
+fn rehearse(target: &Target) -> Result<(), Refusal> {
+    if target.thread_ids()?.all(|tid| seccomp::filter_count(tid as u32) == Some(0)) {
+        return Ok(());
+    }
+    let tracee = safe::promising_threads(target)?.into_iter().find_map(|tid| Tracee::stop(tid).transpose());
+    let tracee = tracee.ok_or(Refusal::NoSafePlace)?.map_err(|error| target.explain(error))?;
+    seccomp::check(target, &tracee).map(drop)
 }

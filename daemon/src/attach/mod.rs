@@ -4,16 +4,21 @@
 //! even if whoever asked for it is killed. It has that caller's rights. It checks the [`target`], finds
 //! one thread at a [`safe`] place, and has that thread make a [`call`]. The others run on all the while.
 
+#[cfg_attr(target_arch = "x86_64", path = "x86_64/mod.rs")]
+#[cfg_attr(target_arch = "aarch64", path = "aarch64/mod.rs")]
+mod arch;
 mod call;
 mod elf;
 mod injector;
 mod loader;
+mod rights;
 mod safe;
 mod seccomp;
 mod select;
+mod stub;
+mod system_calls;
 mod target;
 mod tracee;
-mod x86_64;
 
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
@@ -28,6 +33,8 @@ use heapd_wire::interval::Interval;
 use nix::poll::{PollFd, PollFlags, PollTimeout};
 
 pub(crate) use injector::serve_if_asked;
+pub use rights::{may_trace_all, yama_scope};
+pub use seccomp::filter_count;
 pub use select::{Candidate, Pattern, candidates};
 
 use crate::{framing, peer};
@@ -63,13 +70,18 @@ pub struct Attached {
 
 /// `service` is a socket at which systemd starts injectors. Without one, the injector is our child.
 pub fn attach(pid: u32, interval: Interval, service: Option<&Path>) -> Result<Attached, AttachError> {
-    let (held, line) = ask(Task { pid, interval: interval.word() }, service)?;
+    let (held, line) = ask(Task { pid, interval: interval.word(), is_rehearsal: false }, service)?;
     let reason = "its descriptor did not arrive; raise our limit on open files".into();
     Ok(Attached { line: line.ok_or(AttachError { pid, is_attach: true, reason })?, held })
 }
 
 pub fn detach(pid: u32) -> Result<Duration, AttachError> {
-    Ok(ask(Task { pid, interval: 0 }, None)?.0)
+    Ok(ask(Task { pid, interval: 0, is_rehearsal: false }, None)?.0)
+}
+
+/// Makes the checks that come before an attach, and nothing else.
+pub fn rehearse(pid: u32) -> Result<(), AttachError> {
+    ask(Task { pid, interval: Interval::Auto.word(), is_rehearsal: true }, None).map(drop)
 }
 
 fn ask(task: Task, service: Option<&Path>) -> Result<(Duration, Option<OwnedFd>), AttachError> {

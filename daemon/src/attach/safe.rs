@@ -6,12 +6,12 @@
 //! its root proves nothing.
 
 use foldhash::HashMap;
-use framehop::{CacheNative, FrameAddress, MayAllocateDuringUnwind, Unwinder, UnwinderNative};
+use heapd_unwind::{Cache, Rule, Step};
 
-use super::elf::Module;
+use super::elf::{Module, OwnedTables};
+use super::system_calls::{Activity, is_idle_call};
 use super::target::{Refusal, Target};
 use super::tracee::Tracee;
-use super::x86_64::{self as arch, SIGNAL_TRAMPOLINE};
 
 const MAX_FRAMES: usize = 1024;
 
@@ -30,16 +30,24 @@ enum Kind {
     Other,
 }
 
-#[derive(Default)]
+struct Known {
+    id: u16,
+    kind: Kind,
+    tables: Option<OwnedTables>,
+}
+
 pub struct Judge {
-    unwinder: UnwinderNative<Vec<u8>, MayAllocateDuringUnwind>,
-    cache: CacheNative<MayAllocateDuringUnwind>,
+    cache: Cache,
     /// By start.
-    kinds: HashMap<u64, Kind>,
+    modules: HashMap<u64, Known>,
     strays: u32,
 }
 
 impl Judge {
+    pub fn new() -> Self {
+        Self { cache: Cache::new_in(), modules: HashMap::default(), strays: 0 }
+    }
+
     pub fn learn(&mut self, target: &Target, module: &Module) {
         let kind = match module {
             _ if module.is_libc() => Kind::Libc,
@@ -48,17 +56,9 @@ impl Judge {
             }
             _ => Kind::Other,
         };
-        if let Some(tables) =
-            (kind != Kind::Forbidden).then(|| module.unwind_tables(&target.memory)).flatten()
-        {
-            self.unwinder.add_module(framehop::Module::new(
-                String::new(),
-                module.code.clone(),
-                module.start,
-                tables,
-            ));
-        }
-        self.kinds.insert(module.start, kind);
+        let tables = (kind != Kind::Forbidden).then(|| module.unwind_tables(&target.memory)).flatten();
+        let id = self.modules.len() as u16;
+        self.modules.entry(module.start).or_insert(Known { id, kind, tables });
     }
 
     pub fn settle(&mut self, target: &mut Target, doubt: Doubt) {
@@ -77,7 +77,7 @@ impl Judge {
         let registers = &tracee.registers;
         let kinds = self.walk(target, tracee)?;
         let runs: Vec<(Kind, usize)> = kinds.chunk_by(|a, b| a == b).map(|run| (run[0], run.len())).collect();
-        let is_in_known_call = registers.system_call().is_some_and(arch::is_idle_call);
+        let is_in_known_call = registers.system_call().is_some_and(is_idle_call);
         let below = match runs[..] {
             // The allocator reads files too, but never has to wait for them.
             [(Kind::Libc, frames), ref below @ ..]
@@ -97,22 +97,23 @@ impl Judge {
     }
 
     fn walk(&mut self, target: &Target, tracee: &Tracee) -> Result<Vec<Kind>, Doubt> {
-        let mut registers = tracee.registers.for_unwinding();
-        let (mut frame, mut kinds) =
-            (FrameAddress::from_instruction_pointer(tracee.registers.pc()), Vec::new());
+        let (mut registers, mut kinds) = (tracee.registers.for_unwinding(), Vec::new());
         while kinds.len() < MAX_FRAMES {
-            let address = frame.address_for_lookup();
-            let kind = target.module_at(address).and_then(|module| self.kinds.get(&module.start));
-            let kind = *kind.ok_or(Doubt::Unread(address))?;
-            if kind == Kind::Forbidden || target.word(frame.address()) == Some(SIGNAL_TRAMPOLINE) {
+            let module = target.module_at(registers.pc).ok_or(Doubt::Unread(registers.pc))?;
+            let known = self.modules.get(&module.start).ok_or(Doubt::Unread(registers.pc))?;
+            let address = registers.pc.wrapping_sub(module.bias) as u32;
+            let learn = |tables: &OwnedTables| {
+                heapd_unwind::learn(&tables.borrow(), known.id, address, &mut self.cache)
+            };
+            let rule = known.tables.as_ref().map_or(Rule::GUESS, learn);
+            if known.kind == Kind::Forbidden || rule == Rule::SIGNAL {
                 break;
             }
-            kinds.push(kind);
-            let mut read = |address| target.word(address).ok_or(());
-            match self.unwinder.unwind_frame(frame, &mut registers, &mut self.cache, &mut read) {
-                Ok(None) => return Ok(kinds),
-                Ok(Some(caller)) => frame = FrameAddress::from_return_address(caller).ok_or(Doubt::Unsafe)?,
-                Err(_) => break,
+            kinds.push(known.kind);
+            match rule.step(&mut registers, |address| target.word(address)) {
+                Step::Caller => {}
+                Step::Root => return Ok(kinds),
+                Step::Lost => break,
             }
         }
         Err(Doubt::Unsafe)
@@ -124,15 +125,9 @@ impl Judge {
 pub fn promising_threads(target: &Target) -> Result<Vec<i32>, Refusal> {
     let (mut idle, mut running) = (Vec::new(), Vec::new());
     for tid in target.thread_ids()? {
-        let state =
-            std::fs::read_to_string(format!("/proc/{}/task/{tid}/syscall", target.pid)).unwrap_or_default();
-        let (number, arguments) = state.split_once(' ').unwrap_or((state.trim(), ""));
-        let mut arguments =
-            arguments.split(' ').map(|it| u64::from_str_radix(it.trim_start_matches("0x"), 16));
-        let arguments = [(); 6].map(|()| arguments.next().and_then(Result::ok).unwrap_or(0));
-        match number.parse() {
-            Ok(number) if arch::is_idle_call((number, arguments)) => idle.push(tid),
-            Err(_) if number == "running" => running.push(tid),
+        match Activity::of(tid) {
+            Activity::Blocked(call, _) if is_idle_call(call) => idle.push(tid),
+            Activity::Running => running.push(tid),
             _ => {}
         }
     }

@@ -6,15 +6,16 @@ use foldhash::HashSet;
 use libc::{
     BPF_ABS, BPF_ALU, BPF_AND, BPF_JA, BPF_JEQ, BPF_JGE, BPF_JGT, BPF_JMP, BPF_JSET, BPF_LD, BPF_RET,
 };
-use procfs::process::{Process, Status};
 
+use super::arch::AUDIT_ARCH;
+use super::system_calls::{NEEDED_CALLS, POSSIBLE_CALLS};
 use super::target::{Refusal, Target};
 use super::tracee::Tracee;
-use super::x86_64::{AUDIT_ARCH, NEEDED_CALLS, POSSIBLE_CALLS};
 
 /// Returns how many filters there are.
 pub fn check(target: &Target, tracee: &Tracee) -> Result<u64, Refusal> {
-    let counts: HashSet<u64> = target.threads().map(|thread| filter_count(&thread)).collect();
+    let counts: HashSet<u64> =
+        target.threads().map(|thread| filter_count(thread.pid as u32).unwrap_or(u64::MAX)).collect();
     let count = counts.iter().copied().max().unwrap_or(0);
     if counts.len() > 1 {
         return Err(Refusal::FiltersDiffer);
@@ -30,22 +31,20 @@ pub fn check(target: &Target, tracee: &Tracee) -> Result<u64, Refusal> {
     Ok(count)
 }
 
-/// Strict mode counts as one that cannot be read.
-fn filter_count(thread: &Status) -> u64 {
-    if thread.seccomp.unwrap_or(0) == 0 {
-        return 0;
-    }
-    let status = std::fs::read(format!("/proc/{}/status", thread.pid)).unwrap_or_default();
+/// `None` if it is under seccomp and the kernel gives no count: in strict mode, or before Linux 5.9.
+pub fn filter_count(tid: u32) -> Option<u64> {
+    let status = std::fs::read(format!("/proc/{tid}/status")).unwrap_or_default();
     let status = String::from_utf8_lossy(&status);
-    let count = status.lines().find_map(|line| line.strip_prefix("Seccomp_filters:")?.trim().parse().ok());
-    count.filter(|&count| count > 0).unwrap_or(u64::MAX)
+    let field = |name| status.lines().find_map(|line| line.strip_prefix(name)?.trim().parse().ok());
+    match field("Seccomp:") {
+        None | Some(0) => Some(0),
+        Some(_) => field("Seccomp_filters:").filter(|&count| count > 0),
+    }
 }
 
 /// Filters that process 1 and we are under too are a container runtime's, and we get by with them.
 fn is_only_our_containers(count: u64) -> bool {
-    let has_as_many =
-        |pid| Process::new(pid).and_then(|it| it.status()).is_ok_and(|it| filter_count(&it) == count);
-    count != u64::MAX && has_as_many(1) && has_as_many(std::process::id() as i32)
+    [1, std::process::id()].map(filter_count) == [Some(count); 2]
 }
 
 fn judge(filter: &[u64]) -> Result<(), Refusal> {

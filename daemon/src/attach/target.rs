@@ -8,9 +8,8 @@ use std::os::unix::fs::{FileExt, MetadataExt};
 use procfs::process::{Process, Status};
 
 use super::elf::Module;
-use super::loader;
+use super::{loader, rights};
 
-const CAP_SYS_PTRACE: u64 = 1 << 19;
 const AT_BASE: u64 = 7;
 const AT_ENTRY: u64 = 9;
 
@@ -241,15 +240,11 @@ fn explain(pid: u32, error: io::Error) -> Refusal {
     if error.kind() != ErrorKind::PermissionDenied {
         return Refusal::Gone;
     }
-    let ours = Process::myself().and_then(|process| process.status());
-    let is_capable = ours.is_ok_and(|status| status.capeff & CAP_SYS_PTRACE != 0);
     // The files of a process that is not dumpable belong to root.
     let owner = fs::metadata(format!("/proc/{pid}/mem")).map(|file| file.uid());
-    let scope =
-        fs::read_to_string("/proc/sys/kernel/yama/ptrace_scope").ok().and_then(|it| it.trim().parse().ok());
-    match scope {
+    match rights::yama_scope() {
         Some(3) => Refusal::YamaForbids,
-        _ if is_capable => Refusal::Denied,
+        _ if rights::may_trace_all() => Refusal::Denied,
         _ if owner.is_ok_and(|owner| owner != nix::unistd::geteuid().as_raw()) => Refusal::OtherUser,
         Some(scope @ 1..) => Refusal::Yama(scope),
         _ => Refusal::Denied,

@@ -9,9 +9,10 @@ use std::time::{Duration, Instant};
 
 use nix::errno::Errno;
 
-use super::x86_64::Registers;
+use super::arch::{self, Registers};
+use super::system_calls::Activity;
 
-const NT_PRSTATUS: usize = 1;
+const NT_PRSTATUS: usize = libc::NT_PRSTATUS as usize;
 const PTRACE_SECCOMP_GET_FILTER: u32 = 0x420c;
 /// More than any processor's extended state.
 const MAX_STATE_BYTES: usize = 32 << 10;
@@ -45,10 +46,11 @@ impl Tracee {
             result => result?,
         };
         let mut tracee = Self { tid, registers: Registers::default(), signal: Cell::new(0) };
+        let before = Activity::of(tid);
         let stopped = tracee.interrupt().and_then(|()| Ok((tracee.wait()?, tracee.read_registers()?)));
         let Ok((stop, registers)) = stopped else { return Ok(None) };
         tracee.registers = registers;
-        if tracee.registers.undo_interruption() {
+        if tracee.registers.undo_interruption(before) {
             tracee.write_registers(&tracee.registers)?;
         }
         Ok((stop == Stop::Interrupt).then_some(tracee))
@@ -84,7 +86,19 @@ impl Tracee {
         .map(drop)
     }
 
-    pub fn read_state(&self, kind: usize) -> io::Result<Vec<u8>> {
+    pub fn thread_pointer(&self) -> io::Result<u64> {
+        let (kind, index) = arch::THREAD_POINTER;
+        Ok(self.read_state(kind)?.as_chunks().0.get(index).map_or(0, |&bytes| u64::from_ne_bytes(bytes)))
+    }
+
+    /// Its floating-point and vector registers, and the kind of that set.
+    pub fn read_extended_state(&self) -> io::Result<(usize, Vec<u8>)> {
+        let mut states =
+            arch::EXTENDED_STATES.iter().flat_map(|&kind| self.read_state(kind).map(|it| (kind, it)));
+        states.next().ok_or_else(|| io::Error::other("its vector registers cannot be read"))
+    }
+
+    fn read_state(&self, kind: usize) -> io::Result<Vec<u8>> {
         let mut state = vec![0; MAX_STATE_BYTES];
         let bytes = self.register_set(libc::PTRACE_GETREGSET, kind, &mut state)?;
         state.truncate(bytes);

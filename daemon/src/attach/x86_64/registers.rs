@@ -2,8 +2,12 @@
 
 use std::ops::{Index, IndexMut};
 
-use framehop::x86_64::UnwindRegsX86_64;
-use libc::{ORIG_RAX, R8, R9, R10, RAX, RBP, RDI, RDX, RIP, RSI, RSP};
+use libc::{EFLAGS, ORIG_RAX, R8, R9, R10, RAX, RBP, RBX, RDI, RDX, RIP, RSI, RSP};
+
+use crate::attach::system_calls::{Activity, SystemCall, fails_when_interrupted};
+
+const ARGUMENTS: [i32; 6] = [RDI, RSI, RDX, R10, R8, R9];
+const DIRECTION_FLAG: u64 = 1 << 10;
 
 /// The kernel's own results for a call that is to be made again. The third is for "unless a handler runs".
 const RESTARTS: [i64; 4] = [-512, -513, -514, -516];
@@ -27,22 +31,26 @@ impl IndexMut<i32> for Registers {
 }
 
 impl Registers {
-    pub fn thread_pointer(&self) -> u64 {
-        self[libc::FS_BASE]
-    }
-
     pub fn pc(&self) -> u64 {
         self[RIP]
     }
 
-    pub fn for_unwinding(&self) -> UnwindRegsX86_64 {
-        UnwindRegsX86_64::new(self[RIP], self[RSP], self[RBP])
+    pub fn for_unwinding(&self) -> heapd_unwind::Registers {
+        heapd_unwind::Registers { pc: self[RIP], sp: self[RSP], bp: self[RBP] }
+    }
+
+    /// Those with which the stub at `pc` begins.
+    pub fn for_stub(mut self, pc: u64, block: u64, (number, arguments): SystemCall) -> Self {
+        let rest = [(RAX, number as u64), (ORIG_RAX, u64::MAX), (RIP, pc), (RSP, block), (RBX, block)];
+        ARGUMENTS.into_iter().zip(arguments).chain(rest).for_each(|(register, value)| self[register] = value);
+        self[EFLAGS] &= !DIRECTION_FLAG;
+        self
     }
 
     /// The number and the arguments of the call that it is in, or has just left.
-    pub fn system_call(&self) -> Option<(i64, [u64; 6])> {
+    pub fn system_call(&self) -> Option<SystemCall> {
         let number = self[ORIG_RAX] as i64;
-        (number >= 0).then(|| (number, [RDI, RSI, RDX, R10, R8, R9].map(|register| self[register])))
+        (number >= 0).then(|| (number, ARGUMENTS.map(|register| self[register])))
     }
 
     pub fn result(&self) -> i64 {
@@ -64,9 +72,9 @@ impl Registers {
 
     /// Has a call that failed only because of our stop be made again. If a signal handler is due, the
     /// kernel still gives `EINTR`. Returns whether anything changed.
-    pub fn undo_interruption(&mut self) -> bool {
+    pub fn undo_interruption(&mut self, _before: Activity) -> bool {
         let is_due = self.result() == -i64::from(libc::EINTR)
-            && self.system_call().is_some_and(|(number, _)| super::fails_when_interrupted(number));
+            && self.system_call().is_some_and(|(number, _)| fails_when_interrupted(number));
         if is_due {
             self.set_result(RESTARTS[2] as u64);
         }

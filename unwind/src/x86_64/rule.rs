@@ -1,6 +1,10 @@
-//! How to get from one frame to its caller, in 32 bits.
+//! The rules of x86-64, where the return address lies just below the CFA.
 //!
-//! The *CFA* is the caller's stack pointer. The return address lies just below it.
+//! From the top, a rule has 20 bits of distance and 9 that say how far below the CFA the caller's `rbp` is saved
+//! (0 if it is not), both in words.
+
+use crate::rule::MAX_GUESSED_FRAME_BYTES;
+use crate::{Rule, Step};
 
 /// What a walk tracks. `pc` is the address to look up, so it lies inside the call instruction.
 #[derive(Clone, Copy)]
@@ -10,55 +14,29 @@ pub struct Registers {
     pub bp: u64,
 }
 
-pub enum Step {
-    Caller,
-    Root,
-    Lost,
-}
-
-/// From the top: 20 bits of distance and 9 that say how far below the CFA the caller's `rbp` is saved
-/// (0 if it is not), both in words, then 3 of kind. Never 0.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Rule(pub u32);
-
 const FROM_SP: u32 = 1;
 const FROM_BP: u32 = 2;
 const REALIGNED: u32 = 3;
-const SPECIAL: u32 = 4;
 
 /// Where `ucontext_t` holds the interrupted registers.
-const CONTEXT_BP: u64 = 40 + 8 * libc::REG_RBP as u64;
-const CONTEXT_SP: u64 = 40 + 8 * libc::REG_RSP as u64;
-const CONTEXT_PC: u64 = 40 + 8 * libc::REG_RIP as u64;
-
-/// A frame pointer further up than this is taken for data.
-const MAX_GUESSED_FRAME_BYTES: u64 = 1 << 20;
+const CONTEXT_BP: u64 = 40 + 8 * 10;
+const CONTEXT_SP: u64 = 40 + 8 * 15;
+const CONTEXT_PC: u64 = 40 + 8 * 16;
 
 impl Rule {
-    /// The first frame of a program or thread.
-    pub const ROOT: Self = Self(1 << 3 | SPECIAL);
-    /// Not a call at all: `makecontext` and its like plant the start of a function as a return address.
-    pub const PLANTED: Self = Self(2 << 3 | SPECIAL);
-    /// The trampoline that a signal handler returns to.
-    pub const SIGNAL: Self = Self(3 << 3 | SPECIAL);
-    /// Code without unwind tables, which may keep a frame pointer.
-    pub const GUESS: Self = Self(4 << 3 | SPECIAL);
-    /// Tables that say something this type cannot hold.
-    pub const LOST: Self = Self(5 << 3 | SPECIAL);
-
     /// The CFA is `distance_bytes` above `rsp`.
-    pub fn from_sp(distance_bytes: u64, bp_below_cfa_bytes: u64) -> Self {
+    pub(super) fn from_sp(distance_bytes: u64, bp_below_cfa_bytes: u64) -> Self {
         Self::pack(FROM_SP, distance_bytes, bp_below_cfa_bytes)
     }
 
     /// The CFA is `distance_bytes` above `rbp`.
-    pub fn from_bp(distance_bytes: u64, bp_below_cfa_bytes: u64) -> Self {
+    pub(super) fn from_bp(distance_bytes: u64, bp_below_cfa_bytes: u64) -> Self {
         Self::pack(FROM_BP, distance_bytes, bp_below_cfa_bytes)
     }
 
     /// GCC's frame for over-aligned locals beside `alloca`: the CFA is stored `distance_bytes` below
     /// `rbp`, and the caller's `rbp` at `rbp`.
-    pub fn realigned(distance_bytes: u64) -> Self {
+    pub(super) fn realigned(distance_bytes: u64) -> Self {
         Self::pack(REALIGNED, distance_bytes, 0)
     }
 
@@ -70,14 +48,12 @@ impl Rule {
         Self((distance << 12 | bp << 3) as u32 | kind)
     }
 
-    /// Moves `registers` to the caller's frame.
     #[inline(always)]
-    pub fn step(self, registers: &mut Registers, mut read: impl FnMut(u64) -> Option<u64>) -> Step {
-        self.try_step(registers, &mut read).unwrap_or(Step::Lost)
-    }
-
-    #[inline(always)]
-    fn try_step(self, registers: &mut Registers, read: &mut impl FnMut(u64) -> Option<u64>) -> Option<Step> {
+    pub(crate) fn try_step(
+        self,
+        registers: &mut Registers,
+        read: &mut impl FnMut(u64) -> Option<u64>,
+    ) -> Option<Step> {
         let Registers { sp, bp, .. } = *registers;
         let distance = u64::from(self.0 >> 12) * 8;
         let bp_below_cfa = u64::from(self.0 >> 3 & 0x1ff) * 8;
@@ -110,4 +86,10 @@ impl Rule {
         (registers.pc, registers.sp) = (call, cfa);
         Some(Step::Caller)
     }
+}
+
+/// Whether a frame without unwind tables is a signal trampoline. Here that is glibc's, and has tables.
+#[inline(always)]
+pub fn is_signal_return(_: &Registers, _read: impl FnMut(u64) -> Option<u64>) -> bool {
+    false
 }

@@ -8,31 +8,25 @@ use alloc::string::String;
 use core::num::NonZeroU64;
 
 use framehop::x86_64::{CacheX86_64, UnwindRegsX86_64, UnwinderX86_64};
-use framehop::{
-    AllocationPolicy, ExplicitModuleSectionInfo, FrameAddress, MustNotAllocateDuringUnwind, Unwinder,
-};
-use gimli::{
-    BaseAddresses, CfaRule, EhFrame, EhFrameHdr, LittleEndian, Operation, RegisterRule, UnwindContext,
-    UnwindSection, X86_64,
-};
+use framehop::{ExplicitModuleSectionInfo, FrameAddress, MustNotAllocateDuringUnwind, Unwinder};
+use gimli::{CfaRule, Encoding, Operation, RegisterRule, X86_64};
 
-use super::Rule;
-use crate::unwind::image::UnwindTables;
+use crate::tables::{Row, Section};
+use crate::{Rule, Tables};
 
 pub type Cache = CacheX86_64<MustNotAllocateDuringUnwind>;
-type Storage = <MustNotAllocateDuringUnwind as AllocationPolicy>::GimliUnwindContextStorage<usize>;
 
 /// `address` is as the file states it. `module` must be the same whenever `tables` are.
-pub fn learn(tables: &UnwindTables, module: u16, address: u32, cache: &mut Cache) -> Rule {
+pub fn learn(tables: &Tables, module: u16, address: u32, cache: &mut Cache) -> Rule {
     let rule = probe(tables, module, address, cache);
     if rule == Rule::from_bp(16, 16) {
-        read_tables(tables, address.into()).unwrap_or(Rule::GUESS)
+        tables.rule_at(address.into(), translate).unwrap_or(Rule::GUESS)
     } else {
         rule
     }
 }
 
-fn probe(tables: &UnwindTables, module: u16, address: u32, cache: &mut Cache) -> Rule {
+fn probe(tables: &Tables, module: u16, address: u32, cache: &mut Cache) -> Rule {
     const SP: u64 = 1 << 40;
     const BP: u64 = 1 << 41;
     /// Every word of the made-up stack holds its own address, plus this.
@@ -67,28 +61,9 @@ fn probe(tables: &UnwindTables, module: u16, address: u32, cache: &mut Cache) ->
     }
 }
 
-/// Returns `None` if the tables do not cover `address`.
-#[inline(never)]
-fn read_tables(tables: &UnwindTables, address: u64) -> Option<Rule> {
-    let bases = BaseAddresses::default()
-        .set_eh_frame_hdr(tables.header_address)
-        .set_eh_frame(tables.eh_frame_address);
-    let eh_frame = EhFrame::new(tables.eh_frame, LittleEndian);
-    let header = EhFrameHdr::new(tables.header, LittleEndian).parse(&bases, 8).ok()?;
-    let index = header.table()?;
-    let entry_for =
-        |address| index.fde_for_address(&eh_frame, &bases, address, EhFrame::cie_from_offset).ok();
-
-    let Some(entry) = entry_for(address) else {
-        return entry_for(address + 1).map(|_| Rule::PLANTED);
-    };
-    if entry.is_signal_trampoline() {
-        return Some(Rule::SIGNAL);
-    }
-    let mut context = UnwindContext::<usize, Storage>::new_in();
-    let row = entry.unwind_info_for_address(&eh_frame, &bases, &mut context, address).ok()?;
+fn translate(row: &Row, eh_frame: &Section, encoding: Encoding) -> Option<Rule> {
     let operations = |expression: gimli::UnwindExpression<usize>| {
-        let mut operations = expression.get(&eh_frame).ok()?.operations(entry.cie().encoding());
+        let mut operations = expression.get(eh_frame).ok()?.operations(encoding);
         Some([(); 3].map(|()| operations.next().ok().flatten()))
     };
     use Operation::{Deref, RegisterOffset};

@@ -1,0 +1,13 @@
+//! Everything that depends on the processor.
+
+mod cpu;
+#[cfg(feature = "preload")]
+mod strings;
+
+pub use cpu::*;
+
+pub const MAX_PAGE_BYTES: usize = 64 << 10;
+/// `R_AARCH64_ABS64`, `R_AARCH64_GLOB_DAT` and `R_AARCH64_JUMP_SLOT`.
+pub const ADDRESS_RELOCATIONS: [u32; 3] = [257, 1025, 1026];
+pub const VDSO_CLOCK: &[u8] = b"__kernel_clock_gettime";
+pub const FORK_CALL: Option<libc::c_long> = None;
