@@ -3,6 +3,7 @@
 mod arguments;
 mod client;
 pub mod commands;
+mod doctor;
 mod input;
 mod launch;
 mod output;

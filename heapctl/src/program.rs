@@ -15,6 +15,8 @@ use object::{Architecture, Endianness, FileKind, Object};
 
 /// As many as the kernel follows.
 const MAX_INTERPRETERS: usize = 4;
+const NATIVE: Architecture =
+    if cfg!(target_arch = "aarch64") { Architecture::Aarch64 } else { Architecture::X86_64 };
 
 #[derive(Debug, thiserror::Error)]
 pub enum Unfit {
@@ -108,7 +110,7 @@ fn obstacle(file: &[u8]) -> Option<Obstacle> {
         elf.elf_program_headers().iter().find_map(|header| header.interpreter(elf.endian(), file).ok()?);
     let has_symbol = |names: &[&str]| names.iter().any(|name| has_dynamic_symbol(&elf, name));
     match loader.map(String::from_utf8_lossy) {
-        _ if elf.architecture() != Architecture::X86_64 => Some(Obstacle::Foreign),
+        _ if elf.architecture() != NATIVE => Some(Obstacle::Foreign),
         // The loader itself, run as a command, has none either.
         None if has_symbol(&["_rtld_global"]) => None,
         None => Some(Obstacle::Static),

@@ -19,7 +19,7 @@ pub const LIBRARY: &[u8] = include_bytes!(env!("HEAPSHIM_LIBRARY"));
 
 pub fn path() -> Result<PathBuf> {
     let beside = std::env::current_exe().map(|program| program.with_file_name(NAME));
-    let beside = beside.ok().filter(|path| is_loadable(path));
+    let beside = beside.ok().filter(|path| is_loadable(path) && is_ours(path));
     if let Some(path) = beside.as_ref().filter(|path| is_public(path)) {
         return Ok(path.clone());
     }
@@ -36,6 +36,14 @@ fn is_loadable(path: &Path) -> bool {
     !path.as_os_str().as_bytes().iter().any(|byte| b" :".contains(byte))
         && statvfs(path).is_ok_and(|system| !system.flags().contains(FsFlags::ST_NOEXEC))
         && fs::read(path).is_ok_and(|bytes| bytes == LIBRARY)
+}
+
+/// Whether only those can replace it who could also replace this program.
+fn is_ours(path: &Path) -> bool {
+    let files = path.symlink_metadata().and_then(|file| Ok((file, fs::metadata("/proc/self/exe")?)));
+    files.is_ok_and(|(file, program)| {
+        file.uid() == program.uid() && file.mode() & !program.mode() & 0o022 == 0
+    })
 }
 
 fn is_public(path: &Path) -> bool {

@@ -6,7 +6,9 @@ mod convert;
 mod detach;
 mod diff;
 mod disasm;
+mod doctor;
 mod dump;
+mod extras;
 mod flame;
 mod leaks;
 mod list;
@@ -57,6 +59,8 @@ enum Command {
     Watch(watch::Watch),
     Check(check::Check),
     Convert(convert::Convert),
+    Doctor(doctor::Doctor),
+    Extras(extras::Extras),
     /// Print the path of libheapshim.so, for LD_PRELOAD
     #[command(after_help = "Examples:\n  LD_PRELOAD=$(heapctl shim) ./app")]
     Shim,
@@ -69,6 +73,8 @@ impl Heapctl {
             Command::Attach(attach) => return attach.run(),
             Command::Detach(detach) => return detach.run(),
             Command::Check(check) => return check.run(),
+            Command::Doctor(doctor) => return doctor.run(),
+            Command::Extras(extras) => extras.run()?,
             Command::Top(top) => top.run()?,
             Command::Leaks(leaks) => leaks.run()?,
             Command::Rss(rss) => rss.run()?,

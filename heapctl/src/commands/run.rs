@@ -75,16 +75,14 @@ fn preload(command: &mut Command, session: &Session, interval: Option<Interval>)
         .env("HEAPD_SOCKET", &session.socket)
         .env("HEAPSHIM_TOKEN", session.token.to_string())
         .env("HEAPSHIM_WAIT", "1")
-        .env("HEAPSHIM_TRUSTED_FILTERS", own_filters().unwrap_or_default());
+        .env("HEAPSHIM_TRUSTED_FILTERS", own_filters().to_string());
     command.envs(interval.map(|interval| ("HEAPSHIM_INTERVAL", interval.to_string())));
     Ok(())
 }
 
 /// How many seccomp filters we are under. We have got by with every system call that the shim makes.
-fn own_filters() -> Option<String> {
-    let status = std::fs::read_to_string("/proc/self/status").ok()?;
-    let field = |name| status.lines().find_map(|line| line.strip_prefix(name));
-    Some(field("Seccomp_filters:").or(field("Seccomp:"))?.trim().into())
+fn own_filters() -> u64 {
+    heapd_daemon::attach::filter_count(std::process::id()).unwrap_or(1)
 }
 
 fn warn_of_gaps(outcome: &mut Outcome, name: &str, pid: u32) {

@@ -1,0 +1,87 @@
+//! What holds for one running process.
+
+use std::collections::BTreeSet;
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use heapd_binaries::{Search, Table, allocators};
+use heapd_daemon::attach;
+use heapd_profile::health::{self, Health, State};
+use heapd_profile::text::counted;
+use heapd_protos::control::Entry;
+
+use super::Finding;
+use super::Grade::{Fine, Limit, Stop};
+
+/// How many libraries one line names.
+const MAX_NAMES: usize = 5;
+
+/// `entries` are the processes that heapd has.
+pub fn examine(pid: u32, entries: &[Entry], debug_dirs: &[PathBuf]) -> Vec<Finding> {
+    let mut healths = entries.iter().filter(|entry| entry.pid == pid).flat_map(|entry| &entry.health);
+    let mut findings = match healths.find(|health| health.state() == State::Running) {
+        Some(health) => recording(health),
+        None => vec![match attach::rehearse(pid) {
+            Ok(()) => Fine.of("attach", "nothing stands in the way"),
+            Err(error) => Stop.of("attach", error.to_string()),
+        }],
+    };
+    let search = Search::new(pid, debug_dirs);
+    // Whoever cannot see the program has been told why above.
+    if let Ok(path) = std::fs::read_link(format!("/proc/{pid}/exe")) {
+        findings.extend(program(&path, &search).into_iter().flatten());
+        findings.push(libraries(pid, &path, &search));
+    }
+    findings
+}
+
+fn recording(health: &Health) -> Vec<Finding> {
+    // The program's allocator has a finding of its own.
+    let faults = health::faults(&Health { static_allocator: String::new(), ..health.clone() });
+    let grade = |fault: &str| if fault.starts_with("blind") { Stop } else { Limit };
+    let faults = faults.map(|fault| grade(&fault).of("recording", fault));
+    [Fine.of("recording", health::basis(health))].into_iter().chain(faults).collect()
+}
+
+fn program(path: &Path, search: &Search) -> Option<[Finding; 2]> {
+    let (elf, module) = search.running(path, true)?;
+    let health = Health { static_allocator: allocators::find(&elf).into(), ..Health::default() };
+    let allocator = match health::faults(&health).next() {
+        Some(fault) => Limit.of("allocator", fault),
+        None => Fine.of("allocator", "no known allocator is linked into the program"),
+    };
+    let (table, name) = (Table::load(&elf, &module, search), path.display());
+    let fix = "build it with -g, install its debug package, or give --debug-dir";
+    let symbols = match table {
+        _ if table.has_lines() => Fine.of("symbols", format!("{name} has names and lines")),
+        _ if table.is_stripped => Limit.of("symbols", format!("{name} is stripped; {fix}")),
+        _ => Limit.of("symbols", format!("{name} has names but no lines; {fix}")),
+    };
+    Some([allocator, symbols])
+}
+
+fn libraries(pid: u32, program: &Path, search: &Search) -> Finding {
+    // Paths need not be UTF-8.
+    let maps = std::fs::read(format!("/proc/{pid}/maps")).unwrap_or_default();
+    let paths = maps.split(|&byte| byte == b'\n').filter_map(|line| {
+        let is_code = line.split(|&byte| byte == b' ').nth(1)?.contains(&b'x');
+        let path = &line[line.iter().position(|&byte| byte == b'/')?..];
+        (is_code && !path.starts_with(b"/memfd:")).then(|| Path::new(OsStr::from_bytes(path)))
+    });
+    let lacks_names = |path: &&Path| {
+        search.running(path, false).is_none_or(|(elf, module)| Table::load(&elf, &module, search).is_stripped)
+    };
+    let lacking = BTreeSet::from_iter(paths).into_iter().filter(|&path| path != program).filter(lacks_names);
+    let names = Vec::from_iter(lacking.flat_map(Path::file_name).map(OsStr::to_string_lossy));
+    if names.is_empty() {
+        return Fine.of("symbols", "every library has names");
+    }
+    let more = names.get(MAX_NAMES..).filter(|rest| !rest.is_empty());
+    let more = more.map(|rest| format!(" and {}", counted(rest.len() as u64, "other"))).unwrap_or_default();
+    let named = names[..names.len().min(MAX_NAMES)].join(", ");
+    Limit.of(
+        "symbols",
+        format!("stripped or deleted: {named}{more}; install their debug packages, or set DEBUGINFOD_URLS"),
+    )
+}
