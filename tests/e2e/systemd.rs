@@ -1,80 +1,6 @@
-//! The units under a real systemd, in a throwaway Debian.
+//! The package and its units under a real systemd, in a throwaway Debian.
 
-use std::process::Command;
-
-use heapd_tests::{Lab, Launch, Running, assert_has, asset, has_root, only_child, poll};
-use nix::sys::signal::Signal;
-
-/// For every script. `puppet NAME OPTIONS…` starts a puppet as a unit, and `order NAME …` talks to it.
-const PRELUDE: &str = r#"
-    set -euo pipefail; cd /tmp
-    puppet() {
-        local name=$1; shift; mkfifo -m 666 /run/$name.in /run/$name.out
-        systemd-run -q -u "$name" "$@" sh -c "exec ${program:-puppet} 0<>/run/$name.in 1<>/run/$name.out"
-        read -r < /run/$name.out
-    }
-    order() { echo "${@:2}" > /run/$1.in; read -r < /run/$1.out; }
-    pid() { systemctl show -P MainPID "$1"; }
-    leaked() { heapctl dump "$(pid "$1")" -o /dev/null |& tee /run/dump | grep -o '.*puppet_leak' | xargs || ! cat /run/dump; }
-    logged() { until journalctl -qu heapd -o cat | grep "$1"; do sleep 0.1; done; }
-"#;
-
-struct Machine {
-    nspawn: Option<Running>,
-    init: u32,
-    lab: Lab,
-}
-
-impl Machine {
-    fn boot() -> Self {
-        let (lab, template) = (Lab::default(), heapd_tests::target_dir().join("systemd-root"));
-        Command::new(asset("systemd-root")).arg(&template).succeed();
-        lab.build("programs/puppet.c");
-        lab.build("programs/memory.c");
-        let install = r#"cp -a "$1" root; cd root
-            install "$2"/heap{d,ctl} ../puppet ../memory usr/bin; install -m 644 "$2"/libheapshim.so usr/lib
-            cp "$3"/heapd*.{service,socket} lib/systemd/system; cp "$3"/user/* usr/lib/systemd/user
-            install -Dm 644 "$3"/heapd.toml etc/heapd/heapd.toml
-            install -Dm 644 "$3"/preload.conf etc/systemd/system/preloaded.service.d/heapd.conf"#;
-        lab.shell(install).arg(template).arg(lab.binary("")).arg(asset("../systemd")).succeed();
-        let options =
-            "-qbD root --register=no --keep-unit --private-network --console=passive --link-journal=no";
-        // nspawn's own filter would hide every other from the injector.
-        let nspawn =
-            lab.command("systemd-nspawn").args(options.split(' ')).env("SYSTEMD_SECCOMP", "0").start();
-        let is_up = |init: &u32| {
-            std::path::Path::new(&format!("/proc/{init}/root/run/dbus/system_bus_socket")).exists()
-        };
-        let children = format!("/proc/{0}/task/{0}/children", nspawn.pid());
-        let is_systemd = |pid: &u32| {
-            std::fs::read_to_string(format!("/proc/{pid}/comm")).is_ok_and(|name| name == "systemd\n")
-        };
-        poll(|| {
-            std::fs::read_to_string(&children).ok()?.trim().parse().ok().filter(is_systemd).filter(is_up)
-        });
-        let machine = Self { init: only_child(nspawn.pid()), nspawn: Some(nspawn), lab };
-        machine.run("systemctl is-system-running --wait || true; systemctl -q enable --now heapd");
-        machine
-    }
-
-    /// Its output.
-    #[track_caller]
-    fn run(&self, script: &str) -> String {
-        let mut command = self.lab.command("nsenter");
-        command.env_clear().env("PATH", "/usr/bin:/usr/sbin:/bin").args(["-a", "-t", &self.init.to_string()]);
-        command.args(["bash", "-c", &format!("{PRELUDE}{script}")]).succeed().stdout
-    }
-}
-
-impl Drop for Machine {
-    /// An orderly halt, so that it removes its cgroups.
-    fn drop(&mut self) {
-        if std::thread::panicking() {
-            println!("{}", self.run("journalctl -n 60 || true"));
-        }
-        self.nspawn.take().inspect(|nspawn| nspawn.signal(Signal::SIGTERM)).map(Running::finish);
-    }
-}
+use heapd_tests::{Machine, assert_has, has_root};
 
 #[test]
 fn the_service_from_its_start_through_restarts() {
@@ -90,6 +16,30 @@ fn the_service_from_its_start_through_restarts() {
     a_user_has_a_daemon_of_their_own(&machine);
 }
 
+#[test]
+fn the_package_is_installed_upgraded_and_removed_under_a_running_host() {
+    if !has_root() {
+        return;
+    }
+    let machine = Machine::boot();
+    let dump = "as_user heapctl dump $(pid app) -o /dev/null 2>&1 | grep -o '.*puppet_leak' | xargs";
+    let script = "useradd -u 1500 user; program='env LD_PRELOAD=libheapshim.so puppet' puppet app -p User=user
+        order app leak 3 1048576; echo '# mine' >> /etc/heapd/heapd.toml; systemctl is-enabled heapd
+        ls /usr/include/heapd.h /usr/share/man/man1/heap{d,ctl,ctl-top}.1.gz /usr/share/bash-completion/*/heapctl >&2";
+    assert_eq!(machine.run(&format!("{script}; {dump}")), "enabled\n3.0 MiB 3.0 MiB puppet_leak\n");
+
+    let before = machine.run("pid heapd");
+    machine.install("+next");
+    assert_ne!(machine.run("pid heapd"), before);
+    let script = format!("order app free; order app leak 2 1048576; {dump}; tail -n 1 /etc/heapd/heapd.toml");
+    assert_eq!(machine.run(&script), "2.0 MiB 5.0 MiB puppet_leak\n# mine\n");
+    assert_has(&machine.run("heapctl ps"), " running ");
+
+    let script = "apt-get purge -qq heapd >&2; order app leak 1 1048576; order app free; systemctl is-active app
+        systemctl list-units -q 'heapd*' --state active; find / -xdev -name '*heap[dcs]*' ! -path /root/heapd.deb";
+    assert_eq!(machine.run(script), "active\n");
+}
+
 fn the_units_are_sound(machine: &Machine) {
     assert_eq!(machine.run("systemd-analyze verify /lib/systemd/system/heapd* 2>&1"), "");
     let exposure = machine.run("systemd-analyze security heapd.service | tail -n 1");
@@ -101,6 +51,7 @@ fn the_units_are_sound(machine: &Machine) {
 
 fn a_unit_is_preloaded_and_a_sandboxed_one_attached(machine: &Machine) {
     let script = r#"
+        install -Dm 644 /usr/share/doc/heapd/preload.conf /etc/systemd/system/preloaded.service.d/heapd.conf
         puppet preloaded -p User=nobody
         puppet streamed -E LD_PRELOAD=libheapshim.so -E HEAPSHIM_TRANSPORT=socket
         sandbox='-p User=nobody -p SystemCallFilter=@system-service -p MemoryDenyWriteExecute=yes -p PrivateTmp=yes -p RestrictAddressFamilies=AF_INET'
@@ -159,7 +110,7 @@ fn a_kill_loses_no_live_block(machine: &Machine) {
 fn a_user_has_a_daemon_of_their_own(machine: &Machine) {
     let script = r#"
         useradd -mu 1500 user; systemctl start user@1500
-        setpriv --reuid 1500 --regid 1500 --clear-groups env HOME=/home/user XDG_RUNTIME_DIR=/run/user/1500 bash -euc '
+        as_user env HOME=/home/user XDG_RUNTIME_DIR=/run/user/1500 bash -euc '
             systemctl -q --user enable --now heapd
             coproc { LD_PRELOAD=libheapshim.so exec puppet; }; echo leak 6 1048576 >&${COPROC[1]}
             read -r <&${COPROC[0]}; read -r <&${COPROC[0]}

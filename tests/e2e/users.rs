@@ -58,7 +58,7 @@ fn a_reused_pid_gives_each_user_their_own_profile() {
         as() { local user=$1; shift; exec setpriv --reuid "$user" --regid "$user" --clear-groups "$@"; }
         for user in 61001 61002; do
             echo 4999 > /proc/sys/kernel/ns_last_pid
-            (as $user env LD_PRELOAD="$PWD/libheapshim.so" ./puppet <<< "leak $((user % 10)) 1048576")
+            (as $user env HEAPSHIM_INTERVAL=512k LD_PRELOAD="$PWD/libheapshim.so" ./puppet <<< "leak $((user % 10)) 1048576")
         done
         for user in 61001 61002 61003 0; do
             (as $user heapctl dump 5000 -o /dev/null 2>&1) | grep -o '.\.0 MiB live\|no profile'

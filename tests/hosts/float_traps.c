@@ -1,4 +1,5 @@
 // build: -lm
+// needs: x86_64
 // Traps every floating-point exception, and does no floating-point work itself.
 #include "host.h"
 

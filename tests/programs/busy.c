@@ -1,5 +1,4 @@
 // plugin: -DPLUGIN -shared -fPIC
-// build: -mavx
 // No thread is ever idle. They allocate, load and unload a library, and keep
 // values in vector registers, errno and dlerror, all of which they check. The
 // argument is how many threads there are beside the first. Ends at SIGTERM.
@@ -10,7 +9,15 @@ void plugin_work(void) {
     churn(64 * KIB);
 }
 #else
-typedef uint32_t vector __attribute__((vector_size(32)));
+#ifdef __x86_64__
+#pragma GCC target("avx")
+#define VECTOR_REGISTER "+x"
+enum { LANES = 8 };
+#else
+#define VECTOR_REGISTER "+w"
+enum { LANES = 4 };
+#endif
+typedef uint32_t vector __attribute__((vector_size(4 * LANES)));
 
 static volatile sig_atomic_t is_over;
 
@@ -20,15 +27,16 @@ static void end(int number) {
 
 NOINLINE static void count_in_vectors(void) {
     enum { STEPS = 20000 };
-    vector sum = {0}, step = {1, 2, 3, 4, 5, 6, 7, 8};
+    vector sum = {0}, step = {0};
+    for (unsigned lane = 0; lane < LANES; lane++) step[lane] = lane + 1;
     CHECK(dlopen("/no such library", RTLD_NOW) == NULL);
     *(volatile int *)&errno = EDOM;
     for (int i = 0; i < STEPS; i++) {
         sum += step;
-        __asm__ volatile("" : "+x"(sum));
+        __asm__ volatile("" : VECTOR_REGISTER(sum));
     }
     CHECK(*(volatile int *)&errno == EDOM && strstr(dlerror(), "no such library"));
-    for (unsigned lane = 0; lane < 8; lane++) CHECK(sum[lane] == STEPS * (lane + 1));
+    for (unsigned lane = 0; lane < LANES; lane++) CHECK(sum[lane] == STEPS * (lane + 1));
 }
 
 static void *work(void *unused) {

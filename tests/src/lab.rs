@@ -14,14 +14,19 @@ use crate::source::Source;
 use crate::{Finished, Launch, Running};
 
 static RELEASE: LazyLock<PathBuf> = LazyLock::new(|| {
-    let mut cargo = Command::new(env!("CARGO"));
-    // Those that cargo sets for a test would look to build scripts like a change.
-    let is_for_test = |name: &String| ["CARGO_PKG_", "CARGO_MANIFEST_"].iter().any(|it| name.starts_with(it));
-    std::env::vars().map(|(name, _)| name).filter(is_for_test).for_each(|name| _ = cargo.env_remove(name));
-    cargo.args(["build", "--release"]).current_dir(crate::asset(".."));
-    assert!(cargo.status().unwrap().success());
+    assert!(building(env!("CARGO")).args(["build", "--release"]).status().unwrap().success());
     crate::target_dir().join("release")
 });
+
+/// A command that runs cargo in the checkout.
+pub(crate) fn building(program: impl AsRef<OsStr>) -> Command {
+    let mut command = Command::new(program);
+    // Those that cargo sets for a test would look to build scripts like a change.
+    let is_for_test = |name: &String| ["CARGO_PKG_", "CARGO_MANIFEST_"].iter().any(|it| name.starts_with(it));
+    std::env::vars().map(|(name, _)| name).filter(is_for_test).for_each(|name| _ = command.env_remove(name));
+    command.current_dir(crate::asset(".."));
+    command
+}
 
 pub struct Lab {
     dir: TempDir,

@@ -3,6 +3,7 @@
 #![forbid(unsafe_code)]
 
 mod lab;
+mod machine;
 mod process;
 pub mod profiles;
 pub mod readers;
@@ -13,6 +14,7 @@ use std::io::Write;
 use std::path::{Path, PathBuf};
 
 pub use lab::{Lab, Run};
+pub use machine::Machine;
 pub use process::{Finished, Launch, Running};
 
 pub const MIB: u64 = 1 << 20;

@@ -1,0 +1,72 @@
+//! `heapctl doctor`.
+
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+
+use heapd_tests::profiles::words;
+use heapd_tests::{Lab, Launch, assert_has, asset};
+
+/// The line about `topic` must have that grade, and name `cause` and then a fix.
+#[track_caller]
+fn assert_finds(mut doctor: Command, grade: &str, topic: &str, cause: &str) {
+    let finished = doctor.finish();
+    let line = words(&finished.stdout, cause);
+    assert!(line.starts_with(&format!("{grade} {topic} ")) && line.contains("; "), "{finished:?}");
+    assert_eq!(finished.status.code(), Some((grade == "stop").into()), "{finished:?}");
+}
+
+#[test]
+fn it_tells_whether_the_daemon_answers() {
+    let lab = Lab::default();
+    assert_finds(lab.heapctl("doctor"), "limit", "daemon", "only `run`");
+    let _heapd = lab.heapd();
+    assert_eq!(words(&lab.ask("doctor"), "daemon"), "ok daemon heapd answers");
+    lab.heapctl("doctor 4999999").finish().expect_error(2, "no process");
+}
+
+#[test]
+fn a_sound_process_passes_and_is_left_as_it_was() {
+    let Some((lab, _heapd)) = Lab::for_tracing() else { return };
+    let mut puppet = lab.bare_puppet("");
+    let pid = puppet.order("leak 1 1").pid();
+    let maps = || std::fs::read_to_string(format!("/proc/{pid}/maps")).unwrap();
+    let (before, findings) = (maps(), lab.ask(&format!("doctor {pid}")));
+    assert!(findings.lines().all(|line| line.starts_with("ok ")), "{findings}");
+    assert_has(&findings, "puppet has names and lines");
+    assert_eq!(maps(), before);
+    lab.attach(pid, "1");
+    puppet.order("leak 1 1");
+    assert!(words(&lab.ask(&format!("doctor {pid}")), "recording").starts_with("ok "));
+}
+
+#[test]
+fn it_names_what_is_wrong_with_a_program() {
+    let Some((lab, _heapd)) = Lab::for_tracing() else { return };
+    for (flags, grade, topic, cause) in [
+        ("-g -s", "limit", "symbols", "a.out is stripped"),
+        ("", "limit", "symbols", "names but no lines"),
+        ("-g -static", "stop", "attach", "statically linked"),
+        ("-g -l:libjemalloc_pic.a -lstdc++ -lm", "stop", "attach", "its own malloc"),
+        ("-g -l:libjemalloc_pic.a -lstdc++ -lm -Wl,--exclude-libs,ALL", "limit", "allocator", "jemalloc"),
+        ("-g -Wl,--no-as-needed -l:libz.so.1", "limit", "symbols", "libz.so"),
+    ] {
+        lab.shell(&format!("cc -w \"$1\" {flags}")).arg(asset("programs/puppet.c")).succeed();
+        let puppet = lab.command("./a.out").ready();
+        assert_finds(lab.heapctl(&format!("doctor {}", puppet.pid())), grade, topic, cause);
+    }
+}
+
+#[test]
+fn it_names_a_missing_permission_and_a_seccomp_filter() {
+    let Some((lab, _heapd)) = Lab::for_tracing() else { return };
+    let (jail, puppet) = (lab.build("programs/jail.c"), lab.bare_puppet(""));
+    let mut as_user = lab.heapctl(&format!("doctor {}", puppet.pid()));
+    as_user.uid(61001).gid(61001);
+    assert_finds(as_user, "stop", "attach", "CAP_SYS_PTRACE");
+
+    let jailed =
+        lab.command(&jail).args(["kill", &nix::libc::SYS_memfd_create.to_string(), "./puppet"]).ready();
+    assert_finds(lab.heapctl(&format!("doctor {}", jailed.pid())), "stop", "attach", "memfd_create");
+    let inside = format!("echo heapctl doctor | {jail} kill {} /bin/sh", nix::libc::SYS_reboot);
+    assert_finds(lab.shell(&inside), "limit", "seccomp", "HEAPSHIM_TRUSTED_FILTERS=");
+}
