@@ -15,9 +15,10 @@ fn the_shim_needs_only_a_libc_as_old_as_the_manual_says() {
             "{version}"
         );
     }
+    // Only weak ones, which may be absent.
     let imports = read("nm -Du \"$1\"");
     assert!(
-        imports.lines().count() > 0 && imports.lines().all(|line| line.trim().starts_with("w ")),
+        imports.lines().count() > 0 && imports.lines().all(|line| line.trim().starts_with(['w', 'v'])),
         "{imports}"
     );
     assert_has(include_str!("../../docs/install.md"), "glibc 2.17");
@@ -31,7 +32,7 @@ fn man_reads_the_pages_and_bash_completes_a_command() {
     assert_eq!(man.stderr, "");
     ["--state-dir", "heapctl-doctor(1)", "--focus"].iter().for_each(|part| assert_has(&man.stdout, part));
     let script =
-        "source share/bash-completion/completions/heapctl; COMP_WORDS=(heapctl top --foc) COMP_CWORD=2
+        "source share/bash-completion/completions/heapctl.bash; COMP_WORDS=(heapctl top --foc) COMP_CWORD=2
         _heapctl heapctl --foc top; echo ${COMPREPLY[@]}";
     assert_eq!(lab.shell(script).succeed().stdout, "--focus\n");
     lab.heapctl("extras /proc/none").finish().expect_error(2, "cannot write");

@@ -25,7 +25,7 @@ fn the_package_is_installed_upgraded_and_removed_under_a_running_host() {
     let dump = "as_user heapctl dump $(pid app) -o /dev/null 2>&1 | grep -o '.*puppet_leak' | xargs";
     let script = "useradd -u 1500 user; program='env LD_PRELOAD=libheapshim.so puppet' puppet app -p User=user
         order app leak 3 1048576; echo '# mine' >> /etc/heapd/heapd.toml; systemctl is-enabled heapd
-        ls /usr/include/heapd.h /usr/share/man/man1/heap{d,ctl,ctl-top}.1.gz /usr/share/bash-completion/*/heapctl >&2";
+        ls /usr/include/heapd.h /usr/share/man/man1/heap{d,ctl,ctl-top}.1.gz /usr/share/bash-completion/*/heapctl.bash >&2";
     assert_eq!(machine.run(&format!("{script}; {dump}")), "enabled\n3.0 MiB 3.0 MiB puppet_leak\n");
 
     let before = machine.run("pid heapd");
