@@ -22,11 +22,11 @@ fn releases() -> Vec<Lab> {
     labs
 }
 
-/// Objects may have gained keys.
+/// Objects may have gained keys, and a `sentence` is text for people.
 fn holds(new: &Value, old: &Value) -> bool {
     match (new, old) {
         (Value::Object(_), Value::Object(old)) => {
-            old.iter().all(|(key, old)| new.get(key).is_some_and(|new| holds(new, old)))
+            old.iter().all(|(key, old)| new.get(key).is_some_and(|new| key == "sentence" || holds(new, old)))
         }
         (Value::Array(new), Value::Array(old)) => {
             new.len() == old.len() && new.iter().zip(old).all(|(new, old)| holds(new, old))
