@@ -41,8 +41,8 @@ fn build_directories_are_cleaned_and_remapped() {
     let lab = lines("-fdebug-prefix-map=$PWD=/build/app/src");
     lab.shell("mkdir -p moved/src; mv lines.c moved/src").succeed();
     let listing = lab.ask("list hidden run.pftrace");
-    assert_has(&listing, "No source: cannot read /build/app/src/lines.c");
-    assert_eq!(words(&listing, " 13"), "4.9 KiB 4.9 KiB 13");
+    let (_, rows) = listing.split_once("No source: cannot read /build/app/src/lines.c").expect(&listing);
+    assert_eq!(words(rows, " 13"), "4.9 KiB 4.9 KiB 13");
     for rule in ["/build/app=moved", "moved", "moved/src"] {
         assert_has(&lab.ask(&format!("list hidden run.pftrace --source-path {rule}")), "// hidden line");
     }
