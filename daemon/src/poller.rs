@@ -25,7 +25,7 @@ const PROCESS_BUDGET_WORDS: u64 = 1 << 16;
 const BUSY_SHARE: u64 = 32;
 const DROWSY_AFTER_NS: u64 = 1_000_000_000;
 /// In each [`MAX_PAUSE`].
-const DROWSY_LOOKS: usize = 64;
+const DROWSY_LOOKS: usize = 24;
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Load {

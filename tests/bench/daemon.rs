@@ -6,7 +6,8 @@ use heapd_tests::{Lab, Launch, asset, poll};
 
 use crate::measure::{completeness, cpu_seconds, mebibytes, median, of_daemon, seconds};
 
-const ROOMY: &str = "[limits]\nprocesses_per_user = 20000\nmemory_per_user = '16GiB'";
+const ROOMY: &str =
+    "[limits]\nprocesses_per_user = 20000\nstacks_per_process = 2000000\nmemory_per_user = '16GiB'";
 
 pub fn report(filter: &str) {
     let lab = Lab::default();

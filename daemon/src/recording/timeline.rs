@@ -6,7 +6,7 @@ const MAX_POINTS: usize = 512;
 const MAX_EVENTS: usize = 256;
 const MIN_PERIOD_NS: u64 = 20_000_000;
 /// While nothing changes, looks become rarer up to this.
-const MAX_IDLE_NS: u64 = 10_000_000_000;
+const MAX_IDLE_NS: u64 = 30_000_000_000;
 
 #[derive(Default)]
 pub struct Timeline {
