@@ -34,6 +34,7 @@ impl Format {
         let path = path.to_string_lossy();
         let path = printable(&path);
         match self {
+            _ if path == "-" => "Wrote to standard output".into(),
             Self::Perfetto => format!("Wrote {path}; open it at https://ui.perfetto.dev"),
             Self::Pprof => format!("Wrote {path}; open it with `go tool pprof -http=: {path}`"),
         }
