@@ -17,7 +17,9 @@ int main(int argc, char **argv) {
             ON(socket, KILL_PROCESS),
             ON(memfd_create, KILL_PROCESS),
             ON(madvise, KILL_PROCESS),
+#ifdef SYS_access // Without that call, the loader itself needs this one.
             ON(faccessat, KILL_PROCESS),
+#endif
             ON(readlinkat, KILL_PROCESS),
             RETURN(ALLOW),
         };
