@@ -18,7 +18,9 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let mut books = Books::new(0, 64, 4, Charge::alone(1 << 16));
     let book = |position, words: &[u64]| books.enter(Some(position), words);
     let _ = Reader::default().drain(Ring::new(&head, &tail, &words), u64::MAX, book);
-    for sample in books.sheet(1 << 33).into_pages(&Default::default()).samples {
+    for sample in
+        books.sheet(1 << 33).into_pages(&Default::default()).into_iter().flat_map(|page| page.samples)
+    {
         assert!(sample.totals.freed_bytes <= sample.totals.allocated_bytes);
     }
 });
